@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from gymnasium.envs.box2d.car_racing import pygame  # imported through Gymnasium, pygame prints no banner
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.files import write_atomically
@@ -69,6 +68,9 @@ def render_episode(policy: Policy, seed: int) -> Iterator[Frame]:
 
 
 def show_episode(policy: Policy, seed: int) -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    import pygame
+
     clock = pygame.time.Clock()
     pygame.display.init()
     if pygame.display.get_driver() in ("offscreen", "dummy"):

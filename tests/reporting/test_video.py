@@ -3,6 +3,7 @@ import os
 
 import av
 import numpy as np
+import pygame
 import pytest
 import torch
 from PIL import Image, ImageSequence
@@ -50,7 +51,7 @@ def test_panel_shows_state_value(monkeypatch, values, reduce):
 
 def test_watch_without_display_suggests_video(run_cli, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")
-    video.pygame.display.quit()
+    pygame.display.quit()
     status, _, stderr = run_cli("--watch", PRETRAINED_POLICY)
     assert (status, stderr) == (2, "error: there is no display for a window; add --video lap.gif\n")
 
