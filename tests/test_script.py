@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from dueling_toolkit.common.csv_files import read_csv
-from dueling_toolkit.evaluation import policy, scoring
+from dueling_toolkit.evaluation import bare_weights, scoring
 from tests.cli.class_flags import CLASS_FLAGS
 from tests.helpers import ROOT, SCRIPT, run_python, start_python
 
@@ -106,7 +106,7 @@ def test_standalone_copy_interrupt_saves_weights_that_evaluate_accepts(
     interrupted_standalone_copy, run_cli, monkeypatch
 ):
     directory, lines, *_ = interrupted_standalone_copy
-    monkeypatch.setattr(policy, "select_pixel_range", lambda _: "0 to 1")
+    monkeypatch.setattr(bare_weights, "select_pixel_range", lambda *_: "0 to 1")
     monkeypatch.setattr(scoring, "score_episode", lambda *_: {"score": 5.0, "ending": "", "coverage": 0})
     path = directory / lines[-1].removeprefix("Saved the weights to ")
     assert json.loads(run_cli("--evaluate", path, "--episodes", 1, "--json")[1])["mean"] == 5

@@ -9,9 +9,11 @@ from dueling_carracing import Agent
 from dueling_toolkit.checkpoints.config import read_config
 from dueling_toolkit.checkpoints.reader import read_checkpoint
 from dueling_toolkit.cli.arguments import Arguments, make_arguments, make_parser
+from dueling_toolkit.cli.evaluate import run_evaluation
 from dueling_toolkit.cli.parsing import Parser, exit_on_errors
-from dueling_toolkit.cli.results import run_evaluation, run_plot, run_watch
+from dueling_toolkit.cli.plot import run_plot
 from dueling_toolkit.cli.train import run_study, run_training, split_axis
+from dueling_toolkit.cli.watch import run_watch
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.common.user_code import capture_script, import_class
 from dueling_toolkit.tasks.gym_task import GymTask, import_env_module

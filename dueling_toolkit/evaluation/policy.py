@@ -7,20 +7,15 @@ import numpy as np
 from torch import Tensor, nn
 
 from dueling_carracing import Agent, predict_q_values, to_batch
-from dueling_toolkit.checkpoints.course_weights import FIRST_WEIGHT
 from dueling_toolkit.checkpoints.reader import find_checkpoint, read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, prefix_errors
-from dueling_toolkit.common.system import use_one_thread
-from dueling_toolkit.evaluation.rollouts import get_scores, run_greedy_episodes
+from dueling_toolkit.evaluation.bare_weights import adapt_bare_weights
 from dueling_toolkit.tasks.agents import get_env_shapes, make_cpu_network
 from dueling_toolkit.tasks.compatibility import check_fingerprint, compute_fingerprint, load_policy_weights
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.registry import find_agent_class, find_settings_class
 from dueling_toolkit.tasks.settings import Settings
-
-PIXEL_RANGE_EPISODES = 8
-MIN_DRIVING_SCORE = 0  # untrained networks score from about -93 to -35, whatever the pixel range
 
 
 class Policy:
@@ -43,25 +38,6 @@ class Policy:
         return int(actions[0]) if np.shape(state) == self.shape else actions
 
 
-def select_pixel_range(policy: Policy) -> str:
-    """Decide on validation tracks whether the course's network expects pixels from 0 to 1 or 0 to 255.
-
-    A state_dict does not record that. Multiplying the first weight by 255 converts the second kind exactly.
-    A network that drives with neither range gets the chapter's, 0 to 1.
-    """
-    weights = {name: tensor.clone() for name, tensor in policy.network.state_dict().items()}
-    candidates = {"0 to 1": weights, "0 to 255": weights | {FIRST_WEIGHT: 255 * weights[FIRST_WEIGHT]}}
-    settings, scores = policy.settings.with_values(renderer="quick"), {}
-    for pixel_range, candidate in candidates.items():
-        policy.network.load_state_dict(candidate)
-        with use_one_thread():  # more threads would spin while the scoring processes use the other cores
-            episodes = run_greedy_episodes(settings, policy.network, PIXEL_RANGE_EPISODES)
-        scores[pixel_range] = get_scores(episodes).mean()
-    best_range = "0 to 255" if scores["0 to 255"] > max(scores["0 to 1"], MIN_DRIVING_SCORE) else "0 to 1"
-    policy.network.load_state_dict(candidates[best_range])
-    return best_range
-
-
 def make_policy(
     checkpoint: Checkpoint, settings_class: type[Settings] = Racing, agent_class: type[Agent] = Agent
 ) -> Policy:
@@ -79,9 +55,7 @@ def make_policy(
         raise UsageError(f"{error}; pass --agent-class FILE.py:{checkpoint['agent_class']}") from None
     policy = Policy(settings, network)
     if is_imported:
-        policy.conditions["pixels"] = select_pixel_range(policy)
-        if checkpoint["imported_from"]:
-            policy.conditions["weights_key"] = checkpoint["imported_from"]
+        policy.conditions |= adapt_bare_weights(settings, network, checkpoint)
     return policy
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dueling_toolkit.evaluation import policy, scoring
+from dueling_toolkit.evaluation import bare_weights, scoring
 from tests.checkpoints.course_files import PlainDQN, make_dueling_network
 from tests.helpers import PRETRAINED_POLICY
 
@@ -24,7 +24,7 @@ def scored_policies(monkeypatch):
         return {"seed": seed, "score": 100.0 + seed, "ending": "out of time", "coverage": 0.5}
 
     monkeypatch.setattr(scoring, "score_episode", score_episode)
-    monkeypatch.setattr(policy, "select_pixel_range", lambda _: "0 to 1")
+    monkeypatch.setattr(bare_weights, "select_pixel_range", lambda *_: "0 to 1")
     return policies
 
 

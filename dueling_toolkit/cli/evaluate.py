@@ -1,4 +1,4 @@
-"""The commands that read finished work: --evaluate, --watch and --plot."""
+"""The command --evaluate."""
 
 import tempfile
 from pathlib import Path
@@ -7,22 +7,17 @@ from tqdm import tqdm
 
 from dueling_toolkit.cli.arguments import Arguments
 from dueling_toolkit.cli.parsing import expand_paths
-from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.evaluation.grading import Grade, Grader
-from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.evaluation.scoring import create_scorer
 from dueling_toolkit.evaluation.submissions import Submission, SubmissionFinder
-from dueling_toolkit.reporting.curves import plot_runs
-from dueling_toolkit.reporting.figures import FIGURE_SUFFIXES
 from dueling_toolkit.reporting.gradebook import format_grade_json, print_grades, write_gradebook
 from dueling_toolkit.reporting.tables import format_report
-from dueling_toolkit.reporting.video import show_episode, write_video
 
 
 def grade_submissions(arguments: Arguments, submissions: list[Submission]) -> list[Grade]:
     """Grade and report. After an interruption, still report the finished rows."""
-    settings = arguments.settings_class.from_values(arguments.overrides)
+    settings = arguments.settings_class(**arguments.overrides)
     total_episodes = len(submissions) * (arguments.episodes or settings.scoring_episodes)
     has_table, grades = len(submissions) > 1 and not arguments.json, []
     try:
@@ -62,21 +57,3 @@ def run_evaluation(arguments: Arguments) -> None:
     if failed := [grade for grade in grades if grade.error]:
         remainder = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
         raise UsageError(f"{failed[0].name}: {failed[0].error}{remainder}")
-
-
-def run_watch(arguments: Arguments) -> None:
-    seed = arguments.settings_class.from_values(arguments.overrides).seed
-    policy = load_policy(arguments.watch, arguments.settings_class, arguments.agent_class)
-    if arguments.video is None:
-        show_episode(policy, seed)
-    else:
-        write_video(policy, seed, arguments.video)
-        print_status(f"video: {arguments.video}")
-
-
-def run_plot(arguments: Arguments) -> None:
-    if arguments.plot[-1].lower().endswith(FIGURE_SUFFIXES):
-        raise UsageError(f"--plot takes runs; to write {arguments.plot[-1]}, put --figure before it")
-    runs = [run for path in expand_paths(arguments.plot) for run in sorted(path.rglob("metrics.csv")) or [path]]
-    plot_runs(runs, arguments.figure, arguments.columns)
-    print_status(f"figure: {arguments.figure}")
