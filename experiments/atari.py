@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from dueling_carracing import train
+from dueling_toolkit.agents.networks import Float32Linear, get_streams
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.cli.arguments import Arguments
 from dueling_toolkit.cli.main import NON_TRAINING_OPTIONS, dispatch_command, parse_arguments
@@ -32,7 +33,6 @@ from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
 from dueling_toolkit.envs.wrappers import NextStepAutoreset
 from dueling_toolkit.evaluation.scoring import run_episode
 from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
-from dueling_toolkit.tasks.networks import Float32Linear, get_streams
 from dueling_toolkit.tasks.settings import EffectiveValue, Settings
 from dueling_toolkit.training.finishing import finish
 from dueling_toolkit.training.jobs import Variant
@@ -147,14 +147,14 @@ class Atari(Settings):
     def __post_init__(self) -> None:
         """Expand `agent` and then clear it, so that it cannot contradict the other settings."""
         game = validate_setting("game", self.game, get_field_specs(type(self))["game"])
-        values = self.expand_shorthands({"agent": self.agent}, None) | {"agent": "", "game": find_game(game)}
+        values = self.expand_aliases({"agent": self.agent}, None) | {"agent": "", "game": find_game(game)}
         for name, value in values.items():
             if name in ("agent", "game") or name not in self.explicit_names:
                 object.__setattr__(self, name, value)
         super().__post_init__()
 
     @classmethod
-    def expand_shorthands(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
+    def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
         overrides = dict(overrides)
         agent = validate_setting("agent", overrides.pop("agent", ""), get_field_specs(cls)["agent"])
         baseline = PAPER_BASELINE if (preset, agent) == ("paper", "single") else {}

@@ -50,7 +50,7 @@ class Checkpoint(Header):
     driver: StateDict  # the policy's weights
     step: NotRequired[int]
     layers: NotRequired[dict[str, str]]  # the types of the layers that have no parameters
-    fingerprint: NotRequired[list[float]]  # see tasks.compatibility.compute_fingerprint
+    fingerprint: NotRequired[list[float]]  # see agents.compatibility.compute_fingerprint
     validation_score: NotRequired[float]  # in best.pt
     to_beat: NotRequired[float]  # in best.pt: the validation score that replaces it
     training: NotRequired[TrainingState]  # in last.pt

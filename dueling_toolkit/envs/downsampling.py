@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-GLANCE_SHAPE = (27, 28)
+DOWNSAMPLED_SHAPE = (27, 28)
 ROAD_ROWS = 24
 DASHBOARD_TOP = 74  # the first row of a frame's dashboard
 ROAD_CONTRAST = np.interp(np.arange(256), (110, 155), (0, 255)).astype(np.uint8)  # road to 0, any grass to 255

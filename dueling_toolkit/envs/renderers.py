@@ -11,7 +11,7 @@ from gymnasium.envs.box2d.car_racing import FPS
 from dueling_toolkit.envs import sprites
 from dueling_toolkit.envs.downsampling import (
     DASHBOARD_TOP,
-    GLANCE_SHAPE,
+    DOWNSAMPLED_SHAPE,
     ROAD_CONTRAST,
     ROAD_ROWS,
     downsample_frames,
@@ -82,13 +82,13 @@ def get_cell_coordinates() -> torch.Tensor:
     return torch.tensor(np.array([x.ravel(), y.ravel(), np.ones(x.size)]), dtype=torch.float32)
 
 
-class GlanceRenderer:
+class DownsampledRenderer:
     """Glances rendered directly, from the same maps, camera and gauges as FrameRenderer and without its frames.
 
     `jitter` shifts each episode's dashboard by up to that many gray levels, as DownsampleObservation does.
     """
 
-    shape = GLANCE_SHAPE
+    shape = DOWNSAMPLED_SHAPE
 
     def __init__(self, slot_count: int, car_count: int, jitter: int) -> None:
         row_count = math.ceil(slot_count / ATLAS_COLUMNS)

@@ -14,7 +14,7 @@ from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs.actions import get_controls, resolve_action_table
 from dueling_toolkit.envs.physics import Cars
-from dueling_toolkit.envs.renderers import FrameRenderer, GlanceRenderer
+from dueling_toolkit.envs.renderers import DownsampledRenderer, FrameRenderer
 from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED, MAX_ENVS
 from dueling_toolkit.envs.telemetry import count_visited
 from dueling_toolkit.envs.tracks import generate_track
@@ -83,7 +83,9 @@ class QuickCarRacing(gym.vector.VectorEnv):
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = self.metadata | {"render_fps": FPS / frame_skip, "autoreset_mode": self.autoreset_mode}
         slot_count = track_count or count
-        self.renderer = GlanceRenderer(slot_count, count, brightness_jitter) if glances else FrameRenderer(slot_count)
+        self.renderer = (
+            DownsampledRenderer(slot_count, count, brightness_jitter) if glances else FrameRenderer(slot_count)
+        )
         state_shape = (glances or 4, *self.renderer.shape)
         self.single_observation_space = gym.spaces.Box(0, 255, state_shape, np.uint8)
         self.single_action_space = gym.spaces.Discrete(len(self.controls))

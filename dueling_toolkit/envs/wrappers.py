@@ -7,7 +7,7 @@ import numpy as np
 
 from dueling_carracing import StepResult
 from dueling_toolkit.envs.actions import get_controls
-from dueling_toolkit.envs.downsampling import DASHBOARD_TOP, GLANCE_SHAPE, downsample_frames
+from dueling_toolkit.envs.downsampling import DASHBOARD_TOP, DOWNSAMPLED_SHAPE, downsample_frames
 
 type ResetResult = tuple[Any, dict[str, Any]]
 
@@ -55,9 +55,9 @@ class DownsampleObservation(gym.vector.VectorWrapper):
     def __init__(self, envs: gym.vector.VectorEnv, depth: int, jitter: int) -> None:
         super().__init__(envs)
         self.depth, self.jitter = depth, jitter
-        self.single_observation_space = gym.spaces.Box(0, 255, (depth, *GLANCE_SHAPE), np.uint8)
+        self.single_observation_space = gym.spaces.Box(0, 255, (depth, *DOWNSAMPLED_SHAPE), np.uint8)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, self.num_envs)
-        self.states = np.zeros((self.num_envs, depth, *GLANCE_SHAPE), np.uint8)
+        self.states = np.zeros((self.num_envs, depth, *DOWNSAMPLED_SHAPE), np.uint8)
         self.shifts = np.zeros((self.num_envs, 1, 1, 1), np.int16)
         self.rng = np.random.default_rng()
 

@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from dueling_carracing import Agent, predict_q_values, to_batch
+from dueling_toolkit.agents.compatibility import check_fingerprint, compute_fingerprint, load_policy_weights
 from dueling_toolkit.checkpoints.reader import find_checkpoint, read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.evaluation.bare_weights import adapt_bare_weights
-from dueling_toolkit.tasks.agents import get_env_shapes, make_cpu_network
-from dueling_toolkit.tasks.compatibility import check_fingerprint, compute_fingerprint, load_policy_weights
+from dueling_toolkit.tasks.construction import get_env_shapes, make_cpu_network
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.registry import find_agent_class, find_settings_class
 from dueling_toolkit.tasks.settings import Settings

@@ -105,7 +105,9 @@ class Scorer:
         try:
             return [results.get(seed) or futures[seed].result() for seed in seeds]
         except concurrent.futures.BrokenExecutor:
-            raise ChildProcessError("a scoring process died; --workers 0 uses none") from None
+            raise ChildProcessError(
+                "a scoring worker exited unexpectedly; pass --workers 0 to score in the main process"
+            ) from None
 
     def evaluate(self, policy: Policy, episodes: int, seed: int = 0) -> Report:
         """Score `policy` on the episodes whose seeds count up from `seed`."""

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from dueling_carracing import StepResult
+from dueling_toolkit.agents.networks import Affine, make_centered_conv_trunk, make_dense_layers
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.tasks.fields import define_setting
-from dueling_toolkit.tasks.networks import Affine, make_centered_conv_trunk, make_dense_layers
 from dueling_toolkit.tasks.settings import Settings
 
 MIN_IMAGE_SIZE = 36  # smaller grids are flattened to vectors

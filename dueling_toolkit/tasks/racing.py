@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 import dueling_carracing
+from dueling_toolkit.agents.networks import make_centered_conv_trunk
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.envs import actions as action_tables
@@ -22,8 +23,8 @@ from dueling_toolkit.envs.simulator import MAX_FRAME_SKIP, QuickCarRacing
 from dueling_toolkit.envs.single import make_env
 from dueling_toolkit.envs.wrappers import DownsampleObservation, MirrorEpisodes, NextStepAutoreset
 from dueling_toolkit.tasks.fields import MAX_INTEGER, define_setting
-from dueling_toolkit.tasks.networks import make_centered_conv_trunk, make_mlp_trunk
-from dueling_toolkit.tasks.racing_presets import FINE_ACTIONS_VALUES, PRESETS, VALUES_WITHOUT_GLANCE
+from dueling_toolkit.tasks.racing_networks import make_mlp_trunk
+from dueling_toolkit.tasks.racing_presets import FINE_ACTIONS_VALUES, FULL_FRAME_VALUES, PRESETS
 from dueling_toolkit.tasks.settings import EffectiveValue, EpisodeResult, Settings
 
 FRAMES_PER_TRAINING_TRACK = 8000  # with training_tracks=0. Generating a track costs as much as several laps
@@ -148,7 +149,7 @@ class Racing(Settings):
             effective_values["center_input"] = EffectiveValue(False, "it needs --no-glance")
         else:
             effective_values |= {
-                name: EffectiveValue(value, "it needs --glance") for name, value in VALUES_WITHOUT_GLANCE.items()
+                name: EffectiveValue(value, "it needs --glance") for name, value in FULL_FRAME_VALUES.items()
             }
         return effective_values
 

@@ -15,7 +15,7 @@ NO_SHAPING: SettingValues = {
     "slide_penalty": 0.0,
 }
 # What runs in place of the settings that need `glance`.
-VALUES_WITHOUT_GLANCE: SettingValues = {
+FULL_FRAME_VALUES: SettingValues = {
     "glances": 1,
     "direct_glance": False,
     "pool_input": False,
@@ -42,7 +42,7 @@ COURSE: SettingValues = {
     "eval_episodes": 6,
     "renderer": "stock",
     "training_tracks": 0,
-    **VALUES_WITHOUT_GLANCE,
+    **FULL_FRAME_VALUES,
     "glance": False,
     "gas_bias": 1.0,
     "reward_scale": 1.0,
@@ -73,7 +73,7 @@ TEXTBOOK: SettingValues = {
     "random_starts": 0.8,
 }
 CONV: SettingValues = {
-    **VALUES_WITHOUT_GLANCE,
+    **FULL_FRAME_VALUES,
     "glance": False,
     "center_input": True,
     "total_steps": 144_000,

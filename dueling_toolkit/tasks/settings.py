@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
+from dueling_toolkit.agents.networks import make_dueling_network
 from dueling_toolkit.checkpoints.reader import read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, InactiveSetting, SettingValues
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
@@ -17,7 +18,6 @@ from dueling_toolkit.common.processes import MAX_WORKERS
 from dueling_toolkit.common.system import CORE_COUNT, DEFAULT_CORE_COUNT, has_native_bf16, select_device
 from dueling_toolkit.envs.seeds import MAX_ENVS, MAX_SCORING_SEED
 from dueling_toolkit.tasks.fields import MAX_INTEGER, define_setting, get_field_specs, validate_setting
-from dueling_toolkit.tasks.networks import make_dueling_network
 
 HARDWARE_SETTINGS = ("workers", "threads", "device")
 MACHINE_SETTINGS = (*HARDWARE_SETTINGS, "tensorboard")  # they do not define what a run learns
@@ -148,7 +148,7 @@ class Settings:
         """
         if preset and preset not in cls.presets:
             raise UsageError(f"--preset must be one of {', '.join(cls.presets)}, not {preset!r}")
-        overrides = cls.expand_shorthands(overrides, preset)
+        overrides = cls.expand_aliases(overrides, preset)
         shared_overrides = {name: value for name, value in overrides.items() if name not in grid_names}
         values = cls.get_preset_values(preset or "fast", shared_overrides) if saved is None else saved
         if path := overrides.get("init_from"):
@@ -198,7 +198,7 @@ class Settings:
         return {name: value for name, value in values.items() if name not in redefined_names}
 
     @classmethod
-    def expand_shorthands(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
+    def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
         """Replace any setting that stands for several others."""
         return overrides
 

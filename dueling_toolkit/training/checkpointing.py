@@ -5,13 +5,13 @@ from typing import Any
 from torch import nn
 
 from dueling_carracing import Agent, check_finite
+from dueling_toolkit.agents.compatibility import compute_fingerprint, get_layer_types
 from dueling_toolkit.checkpoints.agent_state import encode_state
 from dueling_toolkit.checkpoints.config import encode_config
 from dueling_toolkit.checkpoints.reader import encode_checkpoint
 from dueling_toolkit.checkpoints.records import FORMAT, Header, InactiveSetting
 from dueling_toolkit.common.console import print_warning
-from dueling_toolkit.tasks.agents import make_cpu_network
-from dueling_toolkit.tasks.compatibility import compute_fingerprint, get_layer_types
+from dueling_toolkit.tasks.construction import make_cpu_network
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run_directory import RunDirectory
 

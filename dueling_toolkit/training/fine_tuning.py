@@ -3,13 +3,13 @@
 import torch
 
 from dueling_carracing import Agent
+from dueling_toolkit.agents.compatibility import is_same_fingerprint, load_policy_weights, make_probe_states
 from dueling_toolkit.checkpoints.reader import find_checkpoint, read_checkpoint
 from dueling_toolkit.checkpoints.records import StateDict
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.envs.actions import is_same_table
 from dueling_toolkit.evaluation.policy import make_policy
-from dueling_toolkit.tasks.agents import NETWORK_SETTINGS, get_env_shapes, make_cpu_network
-from dueling_toolkit.tasks.compatibility import is_same_fingerprint, load_policy_weights, make_probe_states
+from dueling_toolkit.tasks.construction import NETWORK_SETTINGS, get_env_shapes, make_cpu_network
 from dueling_toolkit.tasks.settings import Settings
 
 

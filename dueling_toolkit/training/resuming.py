@@ -18,7 +18,7 @@ LIMIT_SETTINGS = ("total_steps", "total_episodes")
 RESUME_SETTINGS = (*LIMIT_SETTINGS, "buffer_size", *MACHINE_SETTINGS)
 
 
-class Resumption(NamedTuple):
+class ResumeState(NamedTuple):
     directory: RunDirectory
     path: Path
     checkpoint: Checkpoint
@@ -36,8 +36,8 @@ def find_resume_checkpoint(path: str | Path) -> Path:
     path = Path(path).expanduser()
     if not path.is_file():
         return path if path.suffix in (".pt", ".pth") and not path.is_dir() else path / "last.pt"
-    stands_for_run = path.name == "best.pt" or not (is_torch_file(path) or path.suffix in (".pt", ".pth"))
-    return path.with_name("last.pt") if stands_for_run and path.with_name("last.pt").exists() else path
+    resolves_to_last_checkpoint = path.name == "best.pt" or not (is_torch_file(path) or path.suffix in (".pt", ".pth"))
+    return path.with_name("last.pt") if resolves_to_last_checkpoint and path.with_name("last.pt").exists() else path
 
 
 def reject_config_edits(directory: Path, saved: SettingValues, requested: SettingValues) -> None:
@@ -58,9 +58,9 @@ def reject_config_edits(directory: Path, saved: SettingValues, requested: Settin
         )
 
 
-def open_resumption(
+def load_resume_state(
     path: str | Path, settings_class: type[Settings], agent_class: type[Agent], overrides: SettingValues
-) -> Resumption:
+) -> ResumeState:
     if forbidden := overrides.keys() - set(RESUME_SETTINGS):
         raise UsageError(f"{format_flag(min(forbidden))} cannot change on resume; start a new run with --init-from")
     path = find_resume_checkpoint(path)
@@ -82,4 +82,4 @@ def open_resumption(
     reject_config_edits(directory.path, saved.to_dict() | configured, settings.to_dict())
     recorded = read_config(directory.path)["inactive"] if (directory.path / "config.json").exists() else {}
     inactive = {name: entry for name, entry in recorded.items() if name in OBSERVED_SETTINGS}
-    return Resumption(directory, path, checkpoint, settings, saved, inactive)
+    return ResumeState(directory, path, checkpoint, settings, saved, inactive)

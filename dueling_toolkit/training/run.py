@@ -13,6 +13,7 @@ import gymnasium as gym
 from tqdm import tqdm
 
 from dueling_carracing import Agent, Progress, StepResult
+from dueling_toolkit.agents.compatibility import check_fingerprint, load_policy_weights
 from dueling_toolkit.checkpoints.agent_state import decode_value
 from dueling_toolkit.checkpoints.migrations import CONVERGED_EMA_UPDATES
 from dueling_toolkit.checkpoints.reader import read_checkpoint
@@ -22,8 +23,7 @@ from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.common.signals import interrupt_on_signals
 from dueling_toolkit.envs.seeds import get_training_seed
 from dueling_toolkit.evaluation.rollouts import get_scores, measure_value_bias, run_greedy_episodes
-from dueling_toolkit.tasks.agents import find_agent_values, make_agent
-from dueling_toolkit.tasks.compatibility import check_fingerprint, load_policy_weights
+from dueling_toolkit.tasks.construction import find_agent_values, make_agent
 from dueling_toolkit.tasks.fields import MAX_INTEGER
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.settings import Settings
@@ -32,7 +32,7 @@ from dueling_toolkit.training.averaging import WeightAverage
 from dueling_toolkit.training.checkpointing import CheckpointWriter
 from dueling_toolkit.training.fine_tuning import load_initial_weights
 from dueling_toolkit.training.metrics import MetricsLog, format_metrics
-from dueling_toolkit.training.resuming import Resumption, get_limits, open_resumption
+from dueling_toolkit.training.resuming import ResumeState, get_limits, load_resume_state
 from dueling_toolkit.training.run_directory import RunDirectory
 from dueling_toolkit.training.schedule import WARMUP_UPDATES, LearningRateSchedule
 from dueling_toolkit.training.selection import RETEST_FACTOR, BestPolicySelector
@@ -52,11 +52,11 @@ class Run(Progress):
         agent_class: type[Agent] = Agent,
         on_step: Callable[["Run"], None] | None = None,
         *,
-        resumption: Resumption | None = None,
+        resume_state: ResumeState | None = None,
     ) -> None:
         self.settings, self.on_step = settings, on_step
-        self.directory = resumption.directory if resumption else RunDirectory(directory, is_new=True)
-        if not resumption:
+        self.directory = resume_state.directory if resume_state else RunDirectory(directory, is_new=True)
+        if not resume_state:
             self.directory.check_ownership()
             session.check_run_length(settings)
         self.log = MetricsLog(self.directory, settings.tensorboard)
@@ -73,11 +73,11 @@ class Run(Progress):
         self.selector = BestPolicySelector()
         self.updates, self.seconds = 0, 0.0
         self.previous_limits: list[list[int]] = []
-        self.resumed_path = resumption.path if resumption else None
+        self.resumed_path = resume_state.path if resume_state else None
         # The replay memory is not saved. A trained agent first fills a tenth of it, with steps that are not counted.
         self.prefill_steps = settings.buffer_size // 10 if settings.init_from else 0
-        if resumption:
-            self.restore(resumption)
+        if resume_state:
+            self.restore(resume_state)
         elif settings.init_from:
             weights = load_initial_weights(settings, agent_class)
             for network in (self.average.network, self.agent.updating_net, self.agent.frozen_net):
@@ -93,12 +93,12 @@ class Run(Progress):
         **overrides: Any,
     ) -> Self:
         """Open a run to continue it. A larger `total_steps` extends it."""
-        resumption = open_resumption(path, settings_class, agent_class, overrides)
-        return cls(resumption.settings, resumption.directory.path, agent_class, resumption=resumption)
+        resume_state = load_resume_state(path, settings_class, agent_class, overrides)
+        return cls(resume_state.settings, resume_state.directory.path, agent_class, resume_state=resume_state)
 
-    def restore(self, resumption: Resumption) -> None:
-        settings, checkpoint, state = self.settings, resumption.checkpoint, resumption.checkpoint["training"]
-        with prefix_errors(resumption.path):
+    def restore(self, resume_state: ResumeState) -> None:
+        settings, checkpoint, state = self.settings, resume_state.checkpoint, resume_state.checkpoint["training"]
+        with prefix_errors(resume_state.path):
             load_policy_weights(self.average.network, checkpoint)
             check_fingerprint(checkpoint, self.writer.fingerprint)
         self.agent.load_state_dict(decode_value(state["agent"], self.agent.state_dict()))
@@ -113,14 +113,14 @@ class Run(Progress):
             self.selector.best_score_threshold = best.get("to_beat", -math.inf)
             self.selector.best_weights = best["driver"]
         if self.is_finished():  # no update follows to detect the unused settings again
-            self.inactive = resumption.inactive | self.inactive
-        if get_limits(settings) != get_limits(resumption.saved_settings):
+            self.inactive = resume_state.inactive | self.inactive
+        if get_limits(settings) != get_limits(resume_state.saved_settings):
             if self.is_finished() and settings.total_steps not in (steps for steps, _ in self.previous_limits):
                 raise UsageError(
                     f"{self.directory.path} has already made {self.step} steps and {self.episodes} episodes; "
                     "--total-steps and --total-episodes include those"
                 )
-            self.previous_limits.append(get_limits(resumption.saved_settings))
+            self.previous_limits.append(get_limits(resume_state.saved_settings))
             self.schedule.remaining_warmup_updates = WARMUP_UPDATES
 
     @contextlib.contextmanager
@@ -128,7 +128,7 @@ class Run(Progress):
         """Lock the directory, yield the training environments, and save last.pt however the loop ends."""
         settings = self.settings
         with self.directory.lock(), interrupt_on_signals(), contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(session.explain_failures(self))
+            cleanup.enter_context(session.translate_training_errors(self))
             envs = cleanup.enter_context(contextlib.closing(settings.make_envs("train", settings.num_envs)))
             self.env_executor = cleanup.enter_context(concurrent.futures.ThreadPoolExecutor(1))
             self.start_time, self.initial_epsilon = time.monotonic() - self.seconds, self.agent.epsilon

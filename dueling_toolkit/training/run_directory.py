@@ -40,7 +40,7 @@ class RunDirectory:
         if self.is_new and self.path.exists() and any(not path.name.startswith(".") for path in self.path.iterdir()):
             raise UsageError(f"{self.path} is not empty; choose another --run-dir, or continue its run with --resume")
         if get_file_signature(self.path / "last.pt") != self.checkpoint_signature:
-            raise UsageError(f"{self.path} has been trained further since it was opened; resume it again")
+            raise UsageError(f"{self.path}: last.pt changed after it was loaded; resume the run again")
 
     def check_location(self) -> None:
         if self.directory_fd is None:

@@ -44,7 +44,7 @@ def configure_process(settings: Settings, step: int) -> None:
 
 
 @contextlib.contextmanager
-def explain_failures(run: Progress) -> Iterator[None]:
+def translate_training_errors(run: Progress) -> Iterator[None]:
     """Add the step to a divergence, and the relevant flags to a failed allocation."""
     try:
         yield

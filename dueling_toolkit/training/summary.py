@@ -5,7 +5,7 @@ from torch import nn
 from dueling_carracing import Agent, DuelingDQN
 from dueling_toolkit.checkpoints.records import InactiveSetting
 from dueling_toolkit.common.errors import format_flag
-from dueling_toolkit.tasks.agents import estimate_buffer_bytes, make_cpu_network
+from dueling_toolkit.tasks.construction import estimate_buffer_bytes, make_cpu_network
 from dueling_toolkit.tasks.settings import Settings
 
 

@@ -18,7 +18,7 @@ from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.common.locks import lock_directory
 from dueling_toolkit.common.system import CORE_COUNT, get_memory_limit_bytes
 from dueling_toolkit.common.user_code import ScriptSource, capture_script
-from dueling_toolkit.tasks.agents import estimate_buffer_bytes, get_env_shapes
+from dueling_toolkit.tasks.construction import estimate_buffer_bytes, get_env_shapes
 from dueling_toolkit.tasks.registry import check_agent_class
 from dueling_toolkit.tasks.settings import MACHINE_SETTINGS, Settings
 from dueling_toolkit.training.jobs import LOG_NAME, Files, JobFunction, JobRunner, Variant, read_files, write_files

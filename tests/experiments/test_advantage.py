@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dueling_carracing import Batch
-from dueling_toolkit.tasks.agents import make_agent
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.racing import Racing
 from experiments.advantage import StreamLoggingAgent
 from tests.helpers import SMOKE_TEST_OVERRIDES

@@ -10,7 +10,7 @@ from dueling_toolkit.cli.arguments import make_parser
 from dueling_toolkit.cli.train import resolve_settings
 from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.evaluation.scoring import evaluate
-from dueling_toolkit.tasks.agents import estimate_buffer_bytes
+from dueling_toolkit.tasks.construction import estimate_buffer_bytes
 from dueling_toolkit.training.run import Run
 from experiments import atari
 from experiments.atari import Atari

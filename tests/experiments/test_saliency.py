@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from dueling_toolkit.evaluation.policy import Policy, load_policy
-from dueling_toolkit.tasks.agents import get_env_shapes
+from dueling_toolkit.tasks.construction import get_env_shapes
 from dueling_toolkit.tasks.racing import Racing
 from experiments import saliency
 from tests.helpers import PRETRAINED_POLICY, ROOT

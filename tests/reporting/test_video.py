@@ -11,7 +11,7 @@ from PIL import Image, ImageSequence
 from dueling_carracing import Agent
 from dueling_toolkit.evaluation.policy import Policy, load_policy
 from dueling_toolkit.reporting import video
-from dueling_toolkit.tasks.agents import make_cpu_network
+from dueling_toolkit.tasks.construction import make_cpu_network
 from dueling_toolkit.tasks.racing import Racing
 from tests.helpers import PRETRAINED_POLICY
 

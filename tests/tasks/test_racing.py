@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from dueling_carracing import ACTIONS, Agent, predict_q_values
+from dueling_toolkit.agents.networks import CenteredConv2d
 from dueling_toolkit.envs.downsampling import ROAD_ROWS, downsample_frames
 from dueling_toolkit.envs.single import make_env
 from dueling_toolkit.evaluation.policy import load_policy
-from dueling_toolkit.tasks.agents import make_agent
-from dueling_toolkit.tasks.networks import CenteredConv2d
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.racing_presets import PRESETS
 from dueling_toolkit.tasks.settings import Settings

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from dueling_carracing import Agent, Memory, train
+from dueling_toolkit.agents.muon import MuonWithAdam
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.tasks.agents import make_agent
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.gym_task import GymTask
-from dueling_toolkit.tasks.muon import MuonWithAdam
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.finishing import write_score
 from dueling_toolkit.training.run import Run

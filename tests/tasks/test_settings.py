@@ -10,7 +10,7 @@ import pytest
 
 from dueling_toolkit.common import system
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.tasks.agents import estimate_buffer_bytes, make_agent
+from dueling_toolkit.tasks.construction import estimate_buffer_bytes, make_agent
 from dueling_toolkit.tasks.fields import MAX_INTEGER
 from dueling_toolkit.tasks.racing import Racing
 from tests.helpers import TwoStepSettings

@@ -9,7 +9,7 @@ import torch
 from dueling_carracing import train
 from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.evaluation.scoring import evaluate
-from dueling_toolkit.tasks.agents import make_agent
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.training.run import Run
 from tests.helpers import SCRIPT, SMOKE_TEST_OVERRIDES, flatten_weights, run_python, train_run

@@ -203,7 +203,7 @@ def test_resume_deletes_temporary_files(tmp_path, name):
 
 def test_resume_over_memory_limit_gives_working_advice(tmp_path, monkeypatch):
     train_briefly(tmp_path)
-    monkeypatch.setattr("dueling_toolkit.tasks.agents.get_memory_limit_bytes", lambda: 50_000)
+    monkeypatch.setattr("dueling_toolkit.tasks.construction.get_memory_limit_bytes", lambda: 50_000)
     with pytest.raises(UsageError, match="^--buffer-size 4000.*lower --buffer-size"):
         resume_run(tmp_path)
     assert resume_run(tmp_path, buffer_size=100).agent.buffer.capacity == 100

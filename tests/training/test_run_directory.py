@@ -49,7 +49,7 @@ def test_stale_run_objects_do_not_overwrite_directory(tmp_path):
     train(Run.resume(tmp_path, TwoStepSettings))
     files = read_directory(tmp_path)
     for attempt in (lambda: Run(settings, tmp_path), lambda: train(unstarted), lambda: train(stale)):
-        with pytest.raises(UsageError, match="not empty|trained further"):
+        with pytest.raises(UsageError, match="not empty|changed after it was loaded"):
             attempt()
     assert read_directory(tmp_path) == files
 

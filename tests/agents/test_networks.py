@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional
 
 from dueling_carracing import DuelingDQN
-from dueling_toolkit.tasks.networks import CenteredConv2d, MixedPrecisionDQN, PooledAffine, make_centered_conv_trunk
+from dueling_toolkit.agents.networks import CenteredConv2d, MixedPrecisionDQN, make_centered_conv_trunk
+from dueling_toolkit.tasks.racing_networks import PooledAffine
 
 SHAPE = (4, 84, 84)
 

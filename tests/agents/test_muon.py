@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from dueling_carracing import train
-from dueling_toolkit.tasks.muon import MuonWithAdam, orthogonalize
+from dueling_toolkit.agents.muon import MuonWithAdam, orthogonalize
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.training.run import Run
 from tests.helpers import SMOKE_TEST_OVERRIDES
@@ -40,7 +40,7 @@ def test_orthogonalize_wide_matrix_of_any_rank_matches_direct_iteration(row_coun
     torch.manual_seed(0)
     matrix = torch.randn(row_count, rank) @ torch.randn(rank, 300)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dueling_toolkit.tasks.muon.WIDE_ASPECT_RATIO", 1000)
+        patch.setattr("dueling_toolkit.agents.muon.WIDE_ASPECT_RATIO", 1000)
         expected = orthogonalize(matrix)
     assert torch.linalg.matrix_norm(orthogonalize(matrix) - expected, 2) < 0.01
 

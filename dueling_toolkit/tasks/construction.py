@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from dueling_carracing import Agent, DuelingDQN
+from dueling_toolkit.agents.compatibility import make_probe_states
+from dueling_toolkit.agents.muon import MuonWithAdam
+from dueling_toolkit.agents.replay import Priorities
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.system import get_memory_limit_bytes, select_device
 from dueling_toolkit.tasks.attribute_usage import find_unread_settings
-from dueling_toolkit.tasks.compatibility import make_probe_states
 from dueling_toolkit.tasks.fields import get_field_specs
-from dueling_toolkit.tasks.muon import MuonWithAdam
-from dueling_toolkit.tasks.priorities import Priorities
 from dueling_toolkit.tasks.settings import AGENT_PARAMETERS, EffectiveValue, Settings
 
 BATCH_COPIES = 4  # float32 copies of a batch's states during an update, activations included

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from dueling_carracing import Agent, Memory
-from dueling_toolkit.tasks.priorities import Priorities
+from dueling_toolkit.agents.replay import Priorities
 
 
 class SquaredErrorAgent(Agent):
