@@ -20,6 +20,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+
+def estimate_best_value(true_values: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
+    """Return each trial's max estimate and its double estimate. The rest of this file only reports on them."""
+    a = true_values + rng.standard_normal((trials, len(true_values)))  # a noisy estimate of each action's value
+    b = true_values + rng.standard_normal((trials, len(true_values)))  # a second one, with independent noise
+    selected = a.argmax(1)  # the action that looks best to A
+    max_estimate = a[np.arange(trials), selected]  # A evaluates its own choice, as in DQN
+    double_estimate = b[np.arange(trials), selected]  # B evaluates A's choice, as in Double DQN
+    return np.array([max_estimate, double_estimate])
+
+
 MAX_K = 1_000_000
 MAX_DRAWS = 10**10
 DRAWS_PER_CHUNK = 200_000
@@ -64,9 +75,7 @@ def simulate(k: int, gap: float, trials: int, seed: int) -> Sample:
     bin_counts = np.zeros((2, len(BIN_EDGES) - 1))
     chunk_size = max(DRAWS_PER_CHUNK // k, 1)
     for first_trial in range(0, trials, chunk_size):
-        a = true_values + rng.standard_normal((min(chunk_size, trials - first_trial), k))
-        b_at_argmax = true_values[a.argmax(1)] + rng.standard_normal(len(a))  # B's other entries are never read
-        estimates = np.array([a.max(1), b_at_argmax])
+        estimates = estimate_best_value(true_values, min(chunk_size, trials - first_trial), rng)
         sums += estimates.sum(1)
         squared_sums += (estimates**2).sum(1)
         bin_counts += [np.histogram(values, BIN_EDGES)[0] for values in estimates]
@@ -177,12 +186,14 @@ def run_demo() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         run_demo()
         sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # as after `| head`
+    except OSError:  # a closed pipe, as after `| head`. Windows reports it as EINVAL
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
 
