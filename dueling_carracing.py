@@ -1,18 +1,17 @@
 """Dueling Double DQN that learns to drive Gymnasium's CarRacing from pixels.
 
     python dueling_carracing.py                      train a policy, into a new directory under runs/
-    python dueling_carracing.py --preset course      train with the course's settings and no training aids
+    python dueling_carracing.py --preset course      train with the course's settings
     python dueling_carracing.py --resume RUN         continue a run; add --total-steps N to extend it
     python dueling_carracing.py --evaluate FILE...   score policies on 100 tracks
     python dueling_carracing.py --watch FILE         show one lap, in a window or with --video lap.gif
-    python dueling_carracing.py --plot RUN...        plot learning curves
 
-This file is the algorithm, in the course file's order and with its class and method names. The exploration is in
-Agent.take_action, the target in Agent.compute_target and the loss in Agent.compute_loss.
+This file is the algorithm, with the course file's names and order: SkipFrame, DuelingDQN, Memory, Agent, the loop.
+Copied alone, it trains one car with the course's settings, which are the default values here.
 
-Copied alone, it trains with the course's settings, which are the default values here, and takes no flags. With the
-dueling_toolkit package, edits to methods apply to every preset, and edits to default values to --preset course. The
-default preset replaces the wrappers with a simulator of many cars, and make_conv_trunk with an MLP on smaller states.
+The dueling_toolkit package adds the flags, and runs this code on hundreds of cars with a smaller network. That is why
+`take_action` and `add` also accept a batch, with one row per car. Edits to methods apply to every preset, and edits
+to default values to --preset course.
 """
 
 import contextlib
@@ -31,9 +30,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from dueling_toolkit.api import *  # noqa: F403 - the names that __getattr__ imports, for editors
-
 # Each action is Gymnasium's (steer, gas, brake). Add a table here and select it with `--actions NAME`.
 ACTIONS: dict[str, Sequence[tuple[float, float, float]]] = {
     "stock": [(0, 0, 0), (0.6, 0, 0), (-0.6, 0, 0), (0, 0.2, 0), (0, 0, 0.8)],  # coast, right, left, gas, brake
@@ -44,8 +40,6 @@ ACTIONS: dict[str, Sequence[tuple[float, float, float]]] = {
     ],
 }
 
-type StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # state, reward, terminated, truncated, info
-
 
 class SkipFrame(gym.Wrapper):
     """Repeat each action for `skip` frames, or until the episode ends, and sum the rewards."""
@@ -55,7 +49,7 @@ class SkipFrame(gym.Wrapper):
         self.skip = skip
         self.metadata = env.metadata | {"render_fps": env.metadata.get("render_fps", 50) / skip}
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total_reward = 0.0
         for _ in range(self.skip):
             state, reward, terminated, truncated, info = self.env.step(action)
@@ -81,15 +75,15 @@ def wrap_env(env: gym.Env, frame_skip: int = 4) -> gym.Env:
 
 
 def make_course_env() -> gym.Env:
+    """Return the course's environment, whose info["episode"]["r"] is the return of an episode that just ended."""
     controls = np.array(ACTIONS["stock"], float)
-    env = gym.wrappers.TransformAction(
-        gym.make("CarRacing-v3"), controls.__getitem__, gym.spaces.Discrete(len(controls))
-    )
+    env = gym.make("CarRacing-v3")
+    env = gym.wrappers.TransformAction(env, lambda index: controls[index], gym.spaces.Discrete(len(controls)))
     return gym.wrappers.RecordEpisodeStatistics(wrap_env(env))
 
 
 def to_batch(states: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Return one state or a batch of states as (B, *shape): uint8 for pixels, and float32 for vectors."""
+    """Return one state or B states as (B, *shape): uint8 for pixels, and float32 for other tasks' vectors."""
     states = np.asarray(states)
     if shape not in (states.shape, states.shape[1:]):
         raise ValueError(f"a state must have shape {shape}, alone or in a batch, not {states.shape}")
@@ -101,19 +95,17 @@ def to_batch(states: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def scale_pixels(states: Tensor) -> Tensor:
+    """Divide uint8 pixels by 255. Floats pass unchanged, so a second call does nothing."""
     return states.float().div_(255) if states.dtype == torch.uint8 else states
-
-
-def check_finite(tensor: Tensor, tensor_name: str) -> Tensor:
-    if not tensor.isfinite().all():
-        raise FloatingPointError(f"{tensor_name} contains NaN or infinity")
-    return tensor
 
 
 @torch.no_grad()
 def predict_q_values(network: nn.Module, states: np.ndarray) -> Tensor:
     inputs = scale_pixels(torch.as_tensor(states, device=next(network.parameters()).device))
-    return check_finite(network(inputs).cpu(), "the network's output")
+    q = network(inputs).cpu()
+    if not q.isfinite().all():
+        raise FloatingPointError("the network's output contains NaN or infinity")
+    return q
 
 
 def dueling_sum(value: Tensor, advantages: Tensor, subtract: str = "mean") -> Tensor:
@@ -141,7 +133,7 @@ class DuelingDQN(nn.Module):
         self,
         in_dim: Sequence[int],
         out_dim: int,
-        *,
+        *,  # The course's network has none of the following.
         trunk: Callable[[Sequence[int]], nn.Module] = make_conv_trunk,
         hidden: int = 256,
         dueling: bool = True,
@@ -171,110 +163,56 @@ class DuelingDQN(nn.Module):
 class Batch(NamedTuple):
     states: Tensor
     actions: Tensor
-    rewards: Tensor  # the discounted sum of m <= n_steps rewards
-    next_states: Tensor  # m steps after `states`
-    dones: Tensor  # 1 after termination, else 1 - gamma ** (m - 1), so a 0/1 flag only if n_steps is 1
+    rewards: Tensor
+    next_states: Tensor
+    dones: Tensor  # 1 if the episode terminated, and otherwise 0
 
 
 class Memory:
-    """A ring buffer of transitions, used through `add` and `get`. A state is a row of indices into uint8 `frames`."""
+    """A ring buffer of transitions. S0 and S1 hold references to frames, so overlapping stacks share their frames."""
 
-    def __init__(
-        self, capacity: int, state_shape: Sequence[int], n_steps: int = 1, gamma: float = 1.0, device: Any = "cpu"
-    ) -> None:
-        self.capacity, self.shape, self.count = capacity, tuple(state_shape), 0
-        self.n_steps, self.gamma, self.device = n_steps, gamma, device
-        self.depth = state_shape[0] if len(state_shape) > 1 else 1  # a vector counts as one float32 frame
-        self.S0 = np.zeros((capacity, self.depth), np.int32)  # states
+    def __init__(self, capacity: int, state_shape: Sequence[int], device: Any = "cpu") -> None:
+        self.capacity, self.count = capacity, 0
+        self.shape, self.device = tuple(state_shape), device
+        self.depth = state_shape[0] if len(state_shape) > 1 else 1  # frames per state
+        self.S0 = np.empty((capacity, self.depth), object)  # states
         self.A0 = np.zeros(capacity, np.int64)  # actions
         self.R1 = np.zeros(capacity, np.float32)  # rewards
-        self.S1 = np.zeros((capacity, self.depth), np.int32)  # next states
+        self.S1 = np.empty((capacity, self.depth), object)  # next states
         self.Dn = np.zeros(capacity, np.float32)  # 1 if the episode terminated
-        self.ended = np.ones(capacity, bool)  # terminated or truncated
-        self.successor = np.full(capacity, -1)  # the index of the same episode's next transition, or -1
-        self.priorities: Any = None  # the toolkit's prioritised replay; None samples uniformly, as the course does
+        self.recent_frames: dict[bytes, bytes] = {}
         self.rng = np.random.default_rng(np.random.randint(2**31))
-        self.latest_s1 = self.split_frames(np.zeros(self.shape, np.uint8))[:0]
-        frame_count = int(1.05 * capacity) + 1  # an episode's first state needs an extra frame
-        self.frames = torch.from_numpy(np.empty((frame_count, self.latest_s1.shape[2]), self.latest_s1.dtype))
-        self.free_indices = np.arange(frame_count)
 
     def add(self, s0: Any, a0: Any, r1: Any, s1: Any, terminated: Any, truncated: Any = False) -> None:
-        """Store one transition, or a batch with one transition from each environment."""
+        """Store one transition, or one per car. `truncated`, a time limit, is not a termination and is not stored."""
         s0, s1 = self.split_frames(s0), self.split_frames(s1)
         indices = (self.count + np.arange(len(s0))) % self.capacity
-        previous = (indices - len(s0)) % self.capacity  # the same environment's preceding transition
-        is_stored = np.zeros(len(s0), bool)
-        if len(s0) == len(self.latest_s1):
-            is_stored = (s0 == self.latest_s1).all((1, 2))
-        is_continuation = is_stored & ~self.ended[previous]
-        self.successor[previous[is_continuation]] = indices[is_continuation]
-        self.successor[indices] = -1
-
-        self.reserve_frames(2 * len(s0) * self.depth)
-        s0_indices = self.S1[previous]
-        s0_indices[~is_stored] = self.store_frames(s0[~is_stored]).reshape(-1, self.depth)
-        s1_indices = np.roll(s0_indices, -1, axis=1)  # s1 is normally s0 shifted by one frame
-        is_new = np.ones(s1_indices.shape, bool)
-        is_new[:, :-1] = (s1[:, :-1] != s0[:, 1:]).any(2)
-        s1_indices[is_new] = self.store_frames(s1[is_new])
-
-        self.S0[indices], self.S1[indices] = s0_indices, s1_indices
+        self.S0[indices], self.S1[indices] = s0, s1
         self.A0[indices], self.R1[indices], self.Dn[indices] = a0, r1, terminated
-        self.ended[indices] = np.logical_or(terminated, truncated)
-        if self.priorities:
-            self.priorities.add(indices)
-        self.latest_s1 = s1.copy()
         self.count += len(indices)
+        self.recent_frames = {frame: frame for frame in s1.flat}  # the next call's states repeat these
 
     def get(self, batch_size: int) -> Batch:
-        """Sample a batch, with pixels from 0 to 1."""
-        size = min(self.count, self.capacity)
-        if self.priorities:
-            return self.get_transitions(self.priorities.sample(self.rng, size, batch_size))
-        return self.get_transitions(self.rng.integers(size, size=batch_size))
+        indices = self.sample_indices(batch_size)
+        s0, s1 = self.join_frames(self.S0[indices]), self.join_frames(self.S1[indices])
+        columns = (s0, self.A0[indices], self.R1[indices], s1, self.Dn[indices])
+        return Batch(*(scale_pixels(torch.as_tensor(column, device=self.device)) for column in columns))
 
-    def get_transitions(self, indices: np.ndarray) -> Batch:
-        last, rewards = indices, self.R1[indices]
-        discounts = np.ones_like(rewards)
-        for _ in range(self.n_steps - 1):
-            has_successor = self.successor[last] >= 0
-            last = np.where(has_successor, self.successor[last], last)
-            discounts[has_successor] *= self.gamma
-            rewards += has_successor * discounts * self.R1[last]
-        dones = 1 - discounts * (1 - self.Dn[last])
-        to_tensor = functools.partial(torch.as_tensor, device=self.device)
-        states, next_states = self.load_states(self.S0[indices]), self.load_states(self.S1[last])
-        return Batch(states, to_tensor(self.A0[indices]), to_tensor(rewards), next_states, to_tensor(dones))
+    def sample_indices(self, batch_size: int) -> np.ndarray:
+        return self.rng.integers(min(self.count, self.capacity), size=batch_size)
+
+    def update_priorities(self, batch: Batch, q: Tensor, target: Tensor) -> None:
+        """Do nothing, since sampling is uniform. The toolkit's subclass samples large TD errors more often."""
 
     def split_frames(self, states: Any) -> np.ndarray:
+        """Return (B, depth) frames as bytes. A frame that equals a recent one becomes a reference to that one."""
         batch = to_batch(states, self.shape)
-        return batch.reshape(len(batch), self.depth, -1)
+        frames = map(np.ndarray.tobytes, batch.reshape(len(batch) * self.depth, -1))
+        return np.array([self.recent_frames.setdefault(f, f) for f in frames], object).reshape(-1, self.depth)
 
-    def reserve_frames(self, frame_count: int) -> None:
-        """Ensure `frame_count` free rows in `frames`: reclaim unreferenced rows, and grow if that is not enough."""
-        if len(self.free_indices) >= frame_count:
-            return
-        is_free = np.ones(len(self.frames), bool)
-        is_free[self.S0] = is_free[self.S1] = False
-        if is_free.sum() < frame_count + len(is_free) // 1000:
-            extra_count = frame_count + len(is_free) // 8
-            self.frames = torch.cat([self.frames, self.frames.new_empty(extra_count, self.frames.shape[1])])
-            is_free = np.append(is_free, np.ones(extra_count, bool))
-        self.free_indices = np.flatnonzero(is_free)
-
-    def store_frames(self, frames: np.ndarray) -> np.ndarray:
-        """Copy frames into free rows and return their indices. Equal consecutive frames share a row."""
-        frames = frames.reshape(-1, self.frames.shape[1])
-        is_distinct = np.ones(len(frames), bool)
-        is_distinct[1:] = (frames[1:] != frames[:-1]).any(1)
-        indices, self.free_indices = np.split(self.free_indices, [is_distinct.sum()])
-        self.frames[torch.as_tensor(indices)] = torch.as_tensor(frames[is_distinct])
-        return indices[is_distinct.cumsum() - 1]
-
-    def load_states(self, frame_indices: np.ndarray) -> Tensor:
-        frames = self.frames.index_select(0, torch.as_tensor(frame_indices.ravel()))
-        return scale_pixels(frames.view(-1, *self.shape).to(self.device))
+    def join_frames(self, frames: np.ndarray) -> np.ndarray:
+        dtype = np.uint8 if len(self.shape) > 1 else np.float32
+        return np.frombuffer(bytearray().join(frames.flat), dtype).reshape(-1, *self.shape)
 
 
 def td_target(rewards: Tensor, discounts: Tensor, q_select: Tensor, q_evaluate: Tensor) -> Tensor:
@@ -299,7 +237,7 @@ class Agent:
         lr: float = 2e-4,
         *,  # The course's agent has none of the following.
         network: Any = DuelingDQN,  # an nn.Module, or its class
-        n_steps: int = 1,
+        memory: Callable[..., Memory] = Memory,
         epsilon_drop: float = 0.0,  # a linear decrement per step
         action_weights: Any = None,  # relative probabilities of the random actions
         huber_delta: float = 1.0,
@@ -317,7 +255,7 @@ class Agent:
         self.optimizer = optimizer(self.updating_net.parameters(), lr)
         self.max_grad_norm = max_grad_norm
         self.loss_fn = nn.HuberLoss(delta=huber_delta)  # the course's SmoothL1Loss when delta is 1
-        self.buffer = Memory(capacity, state_shape, n_steps, gamma, self.device)
+        self.buffer = memory(capacity, state_shape, self.device)
         self.metrics: dict[str, Any] = {}  # the toolkit averages each entry into a column of metrics.csv
 
     def q_values(self, state: Any) -> Tensor:
@@ -346,16 +284,14 @@ class Agent:
 
     def update_net(self, batch_size: int) -> float:
         """Take one gradient step on a sampled batch, and return the loss."""
-        batch = Batch(*self.buffer.get(batch_size))
+        batch = self.buffer.get(batch_size)
         with torch.no_grad():
-            target = self.compute_target(batch)  # Double DQN: r + gamma * frozen_net(s')[argmax updating_net(s')]
-        q = self.updating_net(batch.states).gather(1, batch.actions[:, None]).squeeze(1)
+            target = self.compute_target(batch)
+        q = self.updating_net(batch.states).gather(1, batch.actions[:, None]).squeeze(1)  # Q(s, a)
         if target.shape != q.shape:
             raise ValueError(f"compute_target must return shape {tuple(q.shape)}, not {tuple(target.shape)}")
         loss = self.compute_loss(q, target).mean()
-        if self.buffer.priorities:
-            weights = self.buffer.priorities.update(target - q.detach())
-            q.register_hook(lambda gradient: gradient * weights)  # importance sampling, on each sample's gradient
+        self.buffer.update_priorities(batch, q, target)
         self.optimizer.zero_grad()
         loss.backward()
         if self.max_grad_norm:
@@ -384,11 +320,32 @@ class Agent:
                 setattr(self, name, value)
 
 
+def train(run: "Progress") -> None:
+    """The course's loop. `envs` is a batch of cars, so `state`, `action` and `reward` have one row per car."""
+    agent = run.agent
+    with run.open_session() as envs:
+        state, _ = envs.reset(seed=run.env_seed)
+        while not run.is_finished():
+            action = agent.take_action(state)
+            step_result = envs.step(action)  # unpacked after the updates, so that the toolkit can run both at once
+            for step in range(run.previous_step + 1, run.step + 1):  # the previous iteration's steps, one per car
+                if step % run.train_frequency == 0 and agent.buffer.count >= run.learning_starts:
+                    run.record_update(agent.update_net(run.batch_size))
+                if step % run.target_network_frequency == 0:
+                    agent.sync()
+            next_state, reward, terminated, truncated, info = step_result
+            agent.buffer.add(state, action, reward, next_state, terminated, truncated)
+            run.record_step(info)
+            state = next_state
+            if (ended := terminated | truncated).any():
+                state, _ = envs.reset(options={"reset_mask": ended})  # resets only the cars whose episodes ended
+
+
 class Progress:
-    """The counters and output of `train`. The toolkit's Run extends this with presets, validation and checkpoints."""
+    """The loop's constants, counters and printing. The toolkit's subclass, Run, adds validation and checkpoints."""
 
     total_episodes = 500
-    batch_size = 32
+    batch_size = 32  # the course's batch_n
     train_frequency = 4  # steps per update, the course's when2learn
     target_network_frequency = 5000  # steps per sync, the course's when2sync
     learning_starts = batch_size  # transitions before the first update
@@ -396,28 +353,21 @@ class Progress:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self.env_seed = int.from_bytes(os.urandom(7))
-        self.step = self.previous_step = self.episodes = 0
+        self.step = self.previous_step = self.episodes = 0  # `step` is the course's timestep_n
         self.losses: list[float] = []
 
     @contextlib.contextmanager
     def open_session(self) -> Iterator[gym.vector.VectorEnv]:
-        """Yield a batch of one environment, and save the weights however training ends."""
+        """Yield a batch of one car, and save the weights however training ends."""
         self.path = Path(f"dueling-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.pt")
+        print(f"Saving the weights after each episode to {self.path}", flush=True)
         try:
             yield gym.vector.SyncVectorEnv([make_course_env])
         finally:
             self.save()
-            print(f"Saved the weights to {self.path}")
-
-    def start_step(self, envs: gym.vector.VectorEnv, action: Any) -> Callable[[], StepResult]:
-        return functools.partial(envs.step, action)
 
     def is_finished(self) -> bool:
         return self.episodes >= self.total_episodes
-
-    def count_elapsed_periods(self, period: int) -> int:
-        """Return how many multiples of `period` the latest batch of steps passed."""
-        return self.step // period - self.previous_step // period
 
     def record_update(self, loss: float) -> None:
         self.losses.append(loss)
@@ -432,30 +382,12 @@ class Progress:
             self.save()
 
     def save(self) -> None:
-        check_finite(nn.utils.parameters_to_vector(self.agent.updating_net.parameters()), "updating_net")
-        torch.save(self.agent.updating_net.state_dict(), self.path.with_suffix(".tmp"))
-        self.path.with_suffix(".tmp").replace(self.path)
-
-
-def train(run: Progress) -> None:
-    """Run the course's loop on a batch of environments. Here the update precedes the step's `buffer.add`."""
-    agent = run.agent
-    with run.open_session() as envs:
-        state, _ = envs.reset(seed=run.env_seed)
-        while not run.is_finished():
-            action = agent.take_action(state)
-            wait_for_step = run.start_step(envs, action)  # the toolkit steps `envs` in a thread, during the update
-            if agent.buffer.count >= run.learning_starts:
-                for _ in range(run.count_elapsed_periods(run.train_frequency)):
-                    run.record_update(agent.update_net(run.batch_size))
-            if run.count_elapsed_periods(run.target_network_frequency):
-                agent.sync()
-            next_state, reward, terminated, truncated, info = wait_for_step()
-            agent.buffer.add(state, action, reward, next_state, terminated, truncated)
-            run.record_step(info)
-            state = next_state
-            if (ended := terminated | truncated).any():
-                state, _ = envs.reset(options={"reset_mask": ended})  # resets only the environments that ended
+        try:
+            self.agent.q_values(np.zeros(self.agent.buffer.shape, np.uint8))  # raises if the weights have diverged
+            torch.save(self.agent.updating_net.state_dict(), self.path.with_suffix(".tmp"))
+            self.path.with_suffix(".tmp").replace(self.path)  # so that a failed write keeps the previous file
+        except (FloatingPointError, OSError, RuntimeError) as error:
+            print(f"warning: {self.path} was not updated: {error}", file=sys.stderr)
 
 
 def main() -> None:
@@ -471,16 +403,17 @@ def main() -> None:
         train(Progress(Agent(env.observation_space.shape, env.action_space.n)))
 
 
+# The rest only connects this file to the toolkit, so that `from dueling_carracing import Run` and gym.make work.
 def __getattr__(name: str) -> Any:
-    """Import the toolkit's names, such as Run, on demand. A renamed copy first registers as dueling_carracing."""
-    if not name.startswith("_") and importlib.util.find_spec("dueling_toolkit"):
-        if sys.modules.setdefault("dueling_carracing", sys.modules[__name__]) is not sys.modules[__name__]:
-            raise ImportError(
-                f"{name} would use the classes of dueling_carracing, which was imported before {__name__}"
-            )
-        return getattr(importlib.import_module("dueling_toolkit.api"), name)
-    raise AttributeError(f"{__name__} has no attribute {name!r}; a standalone copy lacks the toolkit's names")
+    if name.startswith("_") or not importlib.util.find_spec("dueling_toolkit"):
+        raise AttributeError(f"{__name__} has no attribute {name!r}; a standalone copy lacks the toolkit's names")
+    if sys.modules.setdefault("dueling_carracing", sys.modules[__name__]) is not sys.modules[__name__]:
+        raise ImportError(f"{name} would use the classes of dueling_carracing, which was imported before {__name__}")
+    return getattr(importlib.import_module("dueling_toolkit.api"), name)
 
+
+if TYPE_CHECKING:
+    from dueling_toolkit.api import *  # noqa: F403 - the same names, for editors
 
 if "QuickCarRacing-v0" not in gym.registry:
     gym.register(

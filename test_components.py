@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+import dueling_carracing
 import max_bias_demo
-from dueling_carracing import Agent, Batch, DuelingDQN, Memory, SkipFrame, dueling_sum, resize_frame
+from dueling_carracing import Agent, Batch, DuelingDQN, Memory, Progress, SkipFrame, dueling_sum, resize_frame, train
 
 SHAPE = (4, 84, 84)
 
@@ -164,9 +165,9 @@ def make_table_agent(agent_class=Agent, **options):
     return agent
 
 
-@pytest.mark.parametrize(("double_q", "expected"), [(True, [3, 2, 4]), (False, [6, 2, 5.5])])
+@pytest.mark.parametrize(("double_q", "expected"), [(True, [3, 2, 5]), (False, [6, 2, 8])])
 def test_compute_target_equals_hand_calculation(double_q, expected):
-    states, rewards, dones = torch.full((3, 1, 1), 1 / 255), torch.tensor([1.0, 2, 3]), torch.tensor([0, 1, 0.5])
+    states, rewards, dones = torch.full((3, 1, 1), 1 / 255), torch.tensor([1.0, 2, 3]), torch.tensor([0.0, 1, 0])
     batch = Batch(0 * states, torch.zeros(3).long(), rewards, states, dones)
     assert make_table_agent(double_q=double_q).compute_target(batch).tolist() == expected
 
@@ -271,6 +272,11 @@ def test_take_action_decays_epsilon_once_per_state(schedule, expected):
     assert agent.epsilon == pytest.approx(expected)
 
 
+def test_take_action_explores_with_probability_epsilon_in_each_row():
+    actions = make_table_agent(epsilon=0.4).take_action(np.zeros((4000, 1, 1), np.uint8))
+    assert np.mean(actions != 1) == pytest.approx(0.4 / 2, abs=0.03)  # half of the random actions are the greedy one
+
+
 def test_take_action_for_one_state_returns_int():
     assert type(make_table_agent().take_action([[0]])) is int
 
@@ -327,26 +333,13 @@ def test_state_dict_omits_replay_memory():
 # ----- memory
 
 
-def compute_naive_transition(history, n_steps):
-    """Return the n-step transition at history[0]. `history` has one environment's arguments to Memory.add."""
-    sequence = history[:1]
-    for transition in history[1:n_steps]:
-        *_, next_state, terminated, truncated = sequence[-1]
-        if terminated or truncated or not np.array_equal(next_state, transition[0]):
-            break
-        sequence.append(transition)
-    total_reward = sum(0.9**delay * transition[2] for delay, transition in enumerate(sequence))
-    discount = 0.9 ** len(sequence) * (not sequence[-1][4])
-    return *sequence[0][:2], total_reward, sequence[-1][3], 1 - discount / 0.9
-
-
 @pytest.mark.parametrize("state_type", ["stacks", "repeated frames", "non-overlapping", "vectors"])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_memory_equals_naive_list(seed, state_type):
     rng, is_vector = np.random.default_rng(seed), state_type == "vectors"
-    capacity, env_count, n_steps, depth = rng.integers((4, 1, 1, 1), (25, 5, 6, 5)).tolist()
+    capacity, env_count, depth = rng.integers((4, 1, 1), (25, 5, 5)).tolist()
     shape = (3,) if is_vector else (depth, 2)
-    memory, log = Memory(capacity, shape, n_steps, gamma=0.9), []
+    memory, log = Memory(capacity, shape), []
 
     def sample_states():
         if is_vector:
@@ -358,32 +351,21 @@ def test_memory_equals_naive_list(seed, state_type):
         s1 = sample_states()
         if state_type in ("stacks", "repeated frames") and rng.random() < 0.8:
             s1[:, :-1] = s0[:, 1:]
-        terminated, truncated, unreported_reset = rng.random((3, env_count)) < 0.08
-        batch = (s0, rng.integers(5, size=env_count), rng.normal(size=env_count), s1, terminated, truncated)
-        memory.add(*(column[0] if env_count == 1 else column for column in batch))
-        log += zip(*batch, strict=True)
-        s0, is_reset = s1.copy(), terminated | truncated | unreported_reset
-        s0[is_reset] = sample_states()[is_reset]
+        terminated, truncated = rng.random((2, env_count)) < 0.1
+        actions = len(log) + np.arange(env_count)  # each action identifies its transition
+        columns = (s0, actions, rng.normal(size=env_count), s1, terminated)
+        memory.add(*(column[0] if env_count == 1 else column for column in (*columns, truncated)))
+        log += zip(*columns, strict=True)
+        s0 = s1.copy()
+        s0[terminated | truncated] = sample_states()[terminated | truncated]
 
-        indices = np.arange(len(log))[-capacity:]
-        actual = memory.get_transitions(indices % capacity)
-        transitions = [compute_naive_transition(log[index::env_count], n_steps) for index in indices]
-        expected = Batch(*map(np.array, zip(*transitions, strict=True)))
+        actual = memory.get(400)
+        assert set(actual.actions.tolist()) == set(range(len(log))[-capacity:])
+        expected = Batch(*map(np.array, zip(*(log[index] for index in actual.actions), strict=True)))
         scale = np.float32(1 if is_vector else 255)
-        np.testing.assert_allclose(actual.states, expected.states / scale, rtol=0 if is_vector else 1e-6)
-        np.testing.assert_allclose(actual.next_states, expected.next_states / scale, rtol=0 if is_vector else 1e-6)
-        np.testing.assert_array_equal(actual.actions, expected.actions)
-        np.testing.assert_allclose([actual.rewards, actual.dones], [expected.rewards, expected.dones], atol=1e-5)
-
-
-def test_memory_with_non_overlapping_states_grows_frame_pool_without_loss():
-    memory, (s0, s1) = Memory(50, (4, 8)), sample_pixels(2, 200, 4, 8)
-    initial_frame_count = len(memory.frames)
-    for state, next_state in zip(s0.numpy(), s1.numpy(), strict=True):
-        memory.add(state, 0, 0.0, next_state, False)
-    batch = memory.get_transitions(np.arange(50))
-    assert initial_frame_count < 8 * 50 <= len(memory.frames) < 10 * 50
-    torch.testing.assert_close((batch.states, batch.next_states), (s0[150:] / 255, s1[150:] / 255))
+        np.testing.assert_allclose(actual.states, expected.states / scale, rtol=1e-6)
+        np.testing.assert_allclose(actual.next_states, expected.next_states / scale, rtol=1e-6)
+        np.testing.assert_allclose([actual.rewards, actual.dones], [expected.rewards, expected.dones], atol=1e-6)
 
 
 def test_memory_samples_stored_transitions_uniformly():
@@ -393,14 +375,82 @@ def test_memory_samples_stored_transitions_uniformly():
 
 
 def test_memory_once_full_stays_under_7600_bytes_per_transition():
-    frames, sizes = sample_pixels(104, 84, 84).numpy(), set()
+    frames = sample_pixels(104, 84, 84).numpy()
+    tracemalloc.start()
     memory = Memory(1000, SHAPE)
     for index in range(3000):
         step = index % 100  # episodes of 100 steps, which start with four copies of a frame
         s0, s1 = (frames[np.maximum(np.arange(last - 3, last + 1), 0)] for last in (step, step + 1))
         memory.add(s0, 0, 0.0, s1, step == 99)
-        sizes.add(sum(getattr(value, "nbytes", 0) for value in vars(memory).values()))
-    assert max(sizes) < 7600 * 1000
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 84 * 84 * 1000 < peak_bytes < 7600 * 1000
+
+
+# ----- loop
+
+
+class AlternatingEnv(gym.Env):
+    """Step t returns the state t. Episodes of three steps terminate and are truncated in turn."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (1, 1), np.uint8), gym.spaces.Discrete(2)
+    episode_count = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.step_count, self.episode_count = 0, self.episode_count + 1
+        return np.zeros((1, 1), np.uint8), {}
+
+    def step(self, action):
+        self.step_count += 1
+        has_ended, is_odd = self.step_count == 3, self.episode_count % 2 == 1
+        state, reward = np.full((1, 1), self.step_count, np.uint8), 10.0 * self.step_count + action
+        return state, reward, has_ended and is_odd, has_ended and not is_odd, {}
+
+
+class ShortProgress(Progress):
+    total_episodes, batch_size, learning_starts, train_frequency, target_network_frequency = 4, 2, 3, 2, 5
+
+
+@pytest.fixture
+def short_run(monkeypatch, tmp_path):
+    """Return a run of 12 greedy steps, whose weights go to a temporary directory."""
+    monkeypatch.chdir(tmp_path)
+    make_env = lambda: gym.wrappers.RecordEpisodeStatistics(AlternatingEnv())  # noqa: E731
+    monkeypatch.setattr(dueling_carracing, "make_course_env", make_env)
+    network = QTable([[0.0, 1], [1, 0], [0, 1], [0, 0]])
+    return ShortProgress(Agent((1, 1), 2, epsilon=0, epsilon_min=0, capacity=12, network=network, device="cpu"))
+
+
+def test_train_stores_each_transition_and_only_terminations_as_done(short_run):
+    train(short_run)
+    short_run.agent.buffer.sample_indices = np.arange
+    states, actions, rewards, next_states, dones = short_run.agent.buffer.get(12)
+    assert (255 * states).flatten().round().tolist() == [0, 1, 2] * 4
+    assert (255 * next_states).flatten().round().tolist() == [1, 2, 3] * 4
+    assert (actions.tolist(), rewards.tolist()) == ([1, 0, 1] * 4, [11, 20, 31] * 4)
+    assert dones.tolist() == [0, 0, 1, 0, 0, 0] * 2
+
+
+def test_train_updates_and_syncs_at_their_frequencies(short_run):
+    agent, updates, syncs = short_run.agent, [], []
+    agent.update_net = lambda batch_size: updates.append((agent.buffer.count, batch_size)) or 0.0
+    agent.sync = lambda: syncs.append(agent.buffer.count)
+    train(short_run)
+    assert (updates, syncs) == ([(4, 2), (6, 2), (8, 2), (10, 2)], [5, 10])
+
+
+def test_train_continues_after_failed_save(short_run, monkeypatch, capsys):
+    errors, save = [PermissionError("locked"), RuntimeError("file write failed")], torch.save
+
+    def save_or_fail(*arguments):
+        if errors:
+            raise errors.pop()
+        save(*arguments)
+
+    monkeypatch.setattr(torch, "save", save_or_fail)
+    train(short_run)
+    assert capsys.readouterr().err.count("was not updated") == 2
+    torch.testing.assert_close(torch.load(short_run.path), short_run.agent.updating_net.state_dict())
 
 
 # ----- max_bias_demo

@@ -1,256 +1,36 @@
-"""The Atari agents of Wang et al. (2016), on the CarRacing trainer's own loop.
+"""dueling_carracing.py with Atari as its default task, and --games for a study over several games.
 
-    python -m experiments.atari --game Pong                       the fast preset
-    python -m experiments.atari --game Pong --preset paper        the published protocol: 200M frames
-    python -m experiments.atari --games Pong Breakout --seeds 0 1 a sweep (or --games all)
-
---resume, --evaluate, --watch, --plot and --grid work as they do in dueling_carracing.py.
+python -m experiments.atari --games Pong Breakout --seeds 0 1     or --games all, for the paper's 57
 """
 
-import argparse
-import functools
-import importlib
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import gymnasium as gym
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from dueling_carracing import train
-from dueling_toolkit.agents.networks import Float32Linear, get_streams
-from dueling_toolkit.checkpoints.records import SettingValues
-from dueling_toolkit.cli.arguments import Arguments
-from dueling_toolkit.cli.main import NON_TRAINING_OPTIONS, dispatch_command, parse_arguments
+from dueling_toolkit.cli.arguments import make_arguments
+from dueling_toolkit.cli.main import NON_TRAINING_OPTIONS, dispatch_command, make_command_parser
 from dueling_toolkit.cli.parsing import CommaList, exit_on_errors
-from dueling_toolkit.cli.train import resolve_settings
-from dueling_toolkit.common.system import DEFAULT_CORE_COUNT
-from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
-from dueling_toolkit.envs.wrappers import NextStepAutoreset
-from dueling_toolkit.evaluation.scoring import run_episode
-from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
-from dueling_toolkit.tasks.settings import EffectiveValue, Settings
-from dueling_toolkit.training.finishing import finish
-from dueling_toolkit.training.jobs import Variant
-from dueling_toolkit.training.run import Run
-from dueling_toolkit.training.sweep import raise_on_failures, run_sweep
-from experiments.atari_envs import AtariVectorWrapper, EpisodicLife, EpsilonRandomAction, find_game, make_game
+from dueling_toolkit.cli.train import execute_study, make_variant
+from dueling_toolkit.tasks.atari import Atari
 from experiments.atari_scores import read_paper_table
-
-AGENTS: dict[str, SettingValues] = {  # the plain network's one stream is twice `stream_width`
-    "single": {"dueling": False, "stream_width": 256, "max_grad_norm": 0.0, "rescale_gradient": False},
-    "single-clip": {"dueling": False, "stream_width": 512, "max_grad_norm": 10.0, "rescale_gradient": False},
-    "duel-clip": {"dueling": True, "stream_width": 512, "max_grad_norm": 10.0, "rescale_gradient": True},
-}
-PAPER_BASELINE = {"learning_rate": 2.5e-4, "shared_bias": True}  # the paper's `single` is the tuned Double DQN
-PAPER_PRESET: SettingValues = {
-    "total_steps": 50_000_000,
-    "gamma": 0.99,
-    "n_steps": 1,
-    "learning_rate": 6.25e-5,
-    "anneal_fraction": 0.0,
-    "batch_size": 32,
-    "train_frequency": 4,
-    "target_network_frequency": 30_000,
-    "buffer_size": 1_000_000,
-    "learning_starts": 50_000,
-    "epsilon_drop": 0.99e-6,
-    "weight_average": 0.0,
-    "num_envs": 1,
-    "log_every": 50_000,
-    "eval_freq": 1_000_000,
-    "eval_episodes": 10,
-    "final_episodes": 100,
-    "bf16": False,
-    "optimizer": "rmsprop",
-    "foreground": False,
-    "hide_score": False,
-    "layer_norm": False,
-    "priority": 0.0,
-}
-SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
-
-
-@functools.cache
-def compute_background(game: str) -> Tensor:
-    """Return (84, 84), from 0 to 1: each pixel's median over the first 200 steps of random play."""
-    rng = np.random.default_rng(0)
-    env: Any = make_game(game)
-    with env:
-        steps = run_episode(env, lambda _: int(rng.integers(env.action_space.n)), FIRST_TRAINING_SEED - 1)
-        frames = [step.state[-1] for step in itertools.islice(steps, 200)]
-    return torch.from_numpy(np.median(frames, 0) / 255).float()
-
-
-class Foreground(nn.Module):
-    """Subtract the static background, which would otherwise dominate a two-pixel ball."""
-
-    backdrop: Tensor  # the name of the background in checkpoints
-
-    def __init__(self, background: Tensor, masked_rows: int) -> None:
-        super().__init__()
-        self.masked_rows = masked_rows
-        self.register_buffer("backdrop", background.clone())
-
-    def forward(self, states: Tensor) -> Tensor:
-        foreground = (states - self.backdrop.to(states.dtype)).mul_(8)
-        foreground[..., : self.masked_rows, :] = 0  # so that Q-values generalize across game scores
-        return foreground
-
-
-class SharedBias(Float32Linear):
-    def __init__(self, input_size: int, output_size: int) -> None:
-        super().__init__(input_size, output_size, bias=False)
-        self.shared = nn.Parameter(torch.zeros(1))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features) + self.shared
-
-
-@dataclass(frozen=True)
-class Atari(Settings):
-    task = "Atari"
-    scoring_episodes = 30
-    presets = {"fast": {}, "paper": PAPER_PRESET}
-
-    total_steps: int = 280_000
-    n_steps: int = 5
-    learning_rate: float = 3e-4
-    huber_delta: float = 1.0
-    max_grad_norm: float = 10.0
-    rescale_gradient: bool = True
-    batch_size: int = 64
-    train_frequency: int = 16
-    target_network_frequency: int = 800
-    buffer_size: int = 200_000
-    num_envs: int = 16
-    log_every: int = 4000
-    eval_freq: int = 70_000
-    eval_episodes: int = 4
-    final_episodes: int = 30
-    threads: int = DEFAULT_CORE_COUNT
-    bf16: bool = True
-
-    game: str = define_setting("Pong", "the game, by its name in ALE or in the paper")
-    agent: str = define_setting("", "shorthand for one of the paper's agents", choices=("", *AGENTS))
-    stream_width: int = define_setting(512, "hidden units in each of the dueling network's streams", 1, 4096)
-    shared_bias: bool = define_setting(False, "with --no-dueling, all actions share one output bias")
-    optimizer: str = define_setting("adam", "Adam, or DQN's centered RMSProp", choices=("adam", "rmsprop"))
-    foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
-    hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
-    layer_norm: bool = define_setting(True, "LayerNorm in each stream, which prevents dead advantage units")
-
-    def __post_init__(self) -> None:
-        """Expand `agent` and then clear it, so that it cannot contradict the other settings."""
-        game = validate_setting("game", self.game, get_field_specs(type(self))["game"])
-        values = self.expand_aliases({"agent": self.agent}, None) | {"agent": "", "game": find_game(game)}
-        for name, value in values.items():
-            if name in ("agent", "game") or name not in self.explicit_names:
-                object.__setattr__(self, name, value)
-        super().__post_init__()
-
-    @classmethod
-    def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
-        overrides = dict(overrides)
-        agent = validate_setting("agent", overrides.pop("agent", ""), get_field_specs(cls)["agent"])
-        baseline = PAPER_BASELINE if (preset, agent) == ("paper", "single") else {}
-        return AGENTS.get(agent, {}) | baseline | overrides
-
-    @property
-    def agent_name(self) -> str:
-        return ("duel" if self.dueling else "single") + ("-clip" if self.max_grad_norm else "")
-
-    def to_dict(self) -> SettingValues:
-        return super().to_dict() | {"agent": self.agent_name}
-
-    @classmethod
-    def from_dict(cls, values: SettingValues) -> Self:
-        """A saved `agent` is only a label for the other settings."""
-        return super().from_dict(values | {"agent": ""} if "dueling" in values else values)
-
-    def find_inactive_settings(self) -> dict[str, EffectiveValue]:
-        effective_values = super().find_inactive_settings()
-        if self.dueling:
-            effective_values["shared_bias"] = EffectiveValue(False, "it needs --no-dueling")
-        if not (self.foreground and self.game in SCOREBOARD_ROWS):
-            effective_values["hide_score"] = EffectiveValue(False, "it needs --foreground and --game Pong")
-        return effective_values
-
-    def get_action_names(self, count: int) -> list[str]:
-        with make_game(self.game) as env:
-            names = env.get_wrapper_attr("get_action_meanings")()
-        return [name.lower() for name in names]
-
-    def make_env(self, purpose: str) -> gym.Env:
-        env = EpsilonRandomAction(make_game(self.game))
-        env.metadata = env.metadata | {"render_fps": 15}
-        return env
-
-    def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
-        envs = AtariVectorWrapper(self.game, count)
-        return NextStepAutoreset(EpisodicLife(envs)) if purpose == "train" else envs
-
-    def make_trunk(self, shape: Sequence[int]) -> nn.Module:
-        """Return the paper's convolutions, from (B, 4, 84, 84) to (B, 3136)."""
-        masked_rows = SCOREBOARD_ROWS.get(self.game, 0) if self.hide_score else 0
-        layers: list[nn.Module] = [Foreground(compute_background(self.game), masked_rows)] if self.foreground else []
-        for sizes in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
-            layers += [nn.Conv2d(*sizes), nn.ReLU(inplace=True)]
-        return nn.Sequential(*layers, nn.Flatten())
-
-    def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
-        network: Any = super().make_network(shape, actions, trunk=self.make_trunk, hidden=self.stream_width, **options)
-        streams: list[Any] = get_streams(network)
-        for stream in streams if self.layer_norm else ():
-            stream[0] = nn.Sequential(stream[0], nn.LayerNorm(stream[0].out_features))
-        if self.shared_bias and not self.dueling:
-            network.q_stream[2] = SharedBias(2 * self.stream_width, actions)
-        return network
-
-    def get_agent_kwargs(self) -> dict[str, Any]:
-        # DQN adds 0.01 under the root, for a gradient summed over 32 samples. PyTorch adds eps after it, for the mean.
-        rmsprop = functools.partial(torch.optim.RMSprop, alpha=0.95, eps=0.1 / 32, centered=True)
-        return {"optimizer": rmsprop} if self.optimizer == "rmsprop" else {}
-
-
-def train_and_finish(run: Run) -> None:
-    train(run)
-    finish(run)
-
-
-def run_game_sweep(arguments: Arguments) -> None:
-    arguments.reject_options(NON_TRAINING_OPTIONS | {"grid"}, "--games or a sweep over --seeds")
-    games = arguments.extras.get("games")
-    arguments.reject_options({"game"} if games else set(), "--games")
-    arguments.reject_options({"seed"} if arguments.seeds else set(), "--seeds")
-    arguments.reject_options({"jobs"} if arguments.scheduler else set(), "--scheduler")
-    base: Any = resolve_settings(arguments)
-    games = [find_game(game) for game in (read_paper_table() if games == ["all"] else games or [base.game])]
-    runs = {
-        f"{game}-{base.agent_name}-seed{seed}": Variant(base.with_values(game=game, seed=seed), arguments.agent_class)
-        for game in games
-        for seed in arguments.seeds or [base.seed]
-    }
-    directory = arguments.run_dir or Path("runs", "atari")
-    failed_names = run_sweep(train_and_finish, runs, directory, arguments.jobs, arguments.scheduler)
-    print(f"Next:\n  python -m experiments.atari_scores {directory}")
-    raise_on_failures(failed_names)
-
-
-def add_games_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--games", nargs="+", action=CommaList, help="sweep over these, or `all` for the paper's 57")
 
 
 def main() -> None:
     with exit_on_errors():
-        arguments = parse_arguments(Atari, __doc__, add_games_flag)
-        is_game_sweep = "games" in arguments.names or (arguments.names & {"seeds", "scheduler"} and not arguments.grid)
-        (run_game_sweep if is_game_sweep else dispatch_command)(arguments)
+        parser, *classes = make_command_parser(Atari, __doc__)
+        parser.add_argument("--games", nargs="+", action=CommaList, help="run a study over these games")
+        namespace = parser.parse_args()
+        games = vars(namespace).pop("games", None)
+        arguments = make_arguments(namespace, *classes)
+        if not games:
+            return dispatch_command(arguments)
+        arguments.reject_options(NON_TRAINING_OPTIONS | {"grid", "game"}, "--games")
+        runs: Any = [
+            make_variant(arguments, {"game": game}) for game in (read_paper_table() if games == ["all"] else games)
+        ]
+        variants = {f"{run.settings.game}-{run.settings.agent_name}": run for run in runs}
+        execute_study(dataclasses.replace(arguments, run_dir=arguments.run_dir or Path("runs", "atari")), variants, {})
 
 
 if __name__ == "__main__":
-    importlib.import_module("experiments.atari").main()  # under its own name, so that workers can import its classes
+    main()

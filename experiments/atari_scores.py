@@ -13,10 +13,10 @@ import numpy as np
 
 from dueling_toolkit.common.csv_files import CsvRow
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.envs.atari import normalize_game_name
 from dueling_toolkit.reporting.curves import group_runs
 from dueling_toolkit.reporting.figures import make_figure
 from dueling_toolkit.reporting.tables import print_table
-from experiments.atari_envs import normalize_game_name
 from experiments.common import ROOT, group_rows, make_parser, read_rows, save_plot
 
 PAPER_AGENTS = ("dqn", "double_dqn", "duel", "prioritized", "prioritized_duel")

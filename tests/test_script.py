@@ -1,6 +1,7 @@
 """dueling_carracing.py as a standalone copy, and as an edited copy beside the toolkit."""
 
 import ast
+import inspect
 import json
 import re
 import runpy
@@ -10,10 +11,11 @@ import sys
 
 import pytest
 
+from dueling_carracing import Memory
 from dueling_toolkit.common.csv_files import read_csv
 from dueling_toolkit.evaluation import bare_weights, scoring
 from tests.cli.class_flags import CLASS_FLAGS
-from tests.helpers import ROOT, SCRIPT, run_python, start_python
+from tests.helpers import ROOT, SCRIPT, format_flags, run_python, start_python
 
 SOURCE = SCRIPT.read_text(encoding="utf-8")
 STANDALONE_COPY_LAUNCHER = """
@@ -47,8 +49,51 @@ with create_process_pool(1) as pool:
 """
 
 
-def test_script_has_at_most_500_lines():
-    assert len(SOURCE.splitlines()) <= 500
+def test_script_has_at_most_430_lines_and_memory_45():
+    assert len(SOURCE.splitlines()) <= 430
+    assert len(inspect.getsource(Memory).splitlines()) <= 45
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("agent.sync()", "pass"),
+        ("            state = next_state\n", ""),
+        ("next_state, terminated, truncated)", "next_state, terminated | truncated)"),
+        ("np.random.rand(count)", "np.random.rand()"),
+    ],
+    ids=str,
+)
+def test_components_fail_after_classic_mistake(tmp_path, edit):
+    assert SOURCE.count(edit[0]) == 1
+    (tmp_path / SCRIPT.name).write_text(SOURCE.replace(*edit), encoding="utf-8")
+    for name in ("test_components.py", "max_bias_demo.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    process = start_python("-m", "pytest", "-q", "-k", "train or take_action", cwd=tmp_path)
+    assert re.search(r"\d failed, \d+ passed", process.communicate()[0])
+
+
+def test_other_task_imports_no_box2d(tmp_path):
+    program = "import sys, dueling_carracing; dueling_carracing.main(); assert 'Box2D' not in sys.modules"
+    flags = {"env_id": "CartPole-v1", "preset": "textbook", "total_steps": 1280, "final_episodes": 1, "eval_freq": 1280}
+    assert "score" in run_python("-c", program, *format_flags(flags), "--run-dir", tmp_path)
+
+
+def test_edited_defaults_reach_course_preset_and_edits_are_named(tmp_path):
+    edits = {"dueling: bool = True": "dueling: bool = False", "frame_skip: int = 4": "frame_skip: int = 2"}
+    source = SOURCE.replace('advantage: str = "mean"', 'advantage: str = "max"')
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    (tmp_path / "my_copy.py").write_text(source, encoding="utf-8")
+    program = """
+from my_copy import Agent, Racing
+from dueling_toolkit.agents.provenance import describe_code
+settings = Racing.create("course")
+print(settings.dueling, settings.advantage, settings.frame_skip, *describe_code(Racing, Agent)["overridden"])
+"""
+    stdout = run_python("-c", program, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    assert stdout.split() == ["False", "max", "2", "DuelingDQN.__init__", "wrap_env"]
 
 
 def test_script_imports_only_standard_library_torch_gymnasium_numpy():
@@ -84,7 +129,7 @@ def interrupted_standalone_copy(tmp_path_factory):
     shutil.copy(SCRIPT, directory)
     with start_python("-c", STANDALONE_COPY_LAUNCHER, cwd=directory, env={"OMP_NUM_THREADS": "1"}) as process:
         try:
-            lines = [process.stdout.readline(), process.stdout.readline()]
+            lines = [process.stdout.readline() for _ in range(3)]
             process.send_signal(signal.SIGINT)
             stdout, stderr = process.communicate(timeout=90)
         finally:
@@ -95,7 +140,7 @@ def interrupted_standalone_copy(tmp_path_factory):
 def test_standalone_copy_prints_advice_then_episodes(interrupted_standalone_copy):
     _, lines, _, stderr = interrupted_standalone_copy
     assert re.search("course's settings.*fast preset", lines[0]), stderr
-    assert re.fullmatch(r"episode 1  return -?\d+\.\d  epsilon 0\.99\d  loss \d+\.\d+\n", lines[1]), stderr
+    assert re.fullmatch(r"episode 1  return -?\d+\.\d  epsilon 0\.99\d  loss \d+\.\d+\n", lines[2]), stderr
 
 
 def test_standalone_copy_interrupt_exits_without_traceback(interrupted_standalone_copy):
@@ -108,7 +153,7 @@ def test_standalone_copy_interrupt_saves_weights_that_evaluate_accepts(
     directory, lines, *_ = interrupted_standalone_copy
     monkeypatch.setattr(bare_weights, "select_pixel_range", lambda *_: "0 to 1")
     monkeypatch.setattr(scoring, "score_episode", lambda *_: {"score": 5.0, "ending": "", "coverage": 0})
-    path = directory / lines[-1].removeprefix("Saved the weights to ")
+    path = directory / lines[1].split()[-1]
     assert json.loads(run_cli("--evaluate", path, "--episodes", 1, "--json")[1])["mean"] == 5
 
 

@@ -1,8 +1,7 @@
-"""Check that a checkpoint's weights belong to a network, in its layers and in the function that it computes."""
+"""Check that a checkpoint's weights belong to a network, in their shapes and in the Q-values that they give."""
 
-import copy
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,61 +11,36 @@ from dueling_toolkit.checkpoints.records import Checkpoint
 from dueling_toolkit.common.errors import UsageError
 
 
-def get_layer_types(network: nn.Module) -> dict[str, str]:
-    """Return the types of PyTorch's own layers that have no parameters, such as ReLU."""
-    return {
-        name: type(layer).__name__
-        for name, layer in network.named_modules()
-        if type(layer).__module__.startswith("torch.nn") and not list(layer.parameters())
-    }
+def make_probe_states(shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).rand(8, *shape)).float()  # RandomState's stream is frozen
 
 
-def load_policy_weights(network: nn.Module, checkpoint: Checkpoint) -> None:
-    """Load the checkpoint's policy, or raise UsageError at the first layer that differs."""
-    layer_types = get_layer_types(network)
-    expected = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()} | layer_types
-    actual = {name: tuple(tensor.shape) for name, tensor in checkpoint["driver"].items()}
-    actual_layers = actual | checkpoint.get("layers", layer_types)
-    for name in [*actual, *expected, *actual_layers]:
-        expected_layer, actual_layer = expected.get(name, "nothing"), actual_layers.get(name, "nothing")
+@torch.no_grad()
+def compute_probe_q_values(network: nn.Module, shape: Sequence[int]) -> list[list[float]]:
+    """Return a CPU network's Q-values for fixed states, or [] if they are random."""
+    with torch.random.fork_rng(devices=[]):
+        first, second = (network(make_probe_states(shape)).tolist() for _ in range(2))
+    return first if first == second else []
+
+
+def are_same_q_values(expected: Any, actual: Any) -> bool:
+    tolerance = 1e-3 * np.abs(expected).max()
+    return np.shape(expected) == np.shape(actual) and np.allclose(expected, actual, rtol=0, atol=tolerance)
+
+
+def load_policy_weights(network: nn.Module, checkpoint: Checkpoint, shape: Sequence[int]) -> None:
+    """Load the checkpoint's policy into a CPU network, or raise UsageError if it would be another policy there."""
+    expected: dict[str, Any] = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    actual: dict[str, Any] = {name: tuple(tensor.shape) for name, tensor in checkpoint["driver"].items()}
+    actual |= checkpoint.get("layers", {})
+    expected |= {name: type(layer).__name__ for name, layer in network.named_modules() if name in actual}
+    for name in actual | expected:
+        expected_layer, actual_layer = expected.get(name, "nothing"), actual.get(name, "nothing")
         if expected_layer != actual_layer:
             raise UsageError(
                 f"architecture mismatch at {name!r}: expected {expected_layer}, checkpoint has {actual_layer}"
             )
     network.load_state_dict(checkpoint["driver"])
-
-
-def make_probe_states(shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.random.RandomState(0).rand(2, *shape)).float()  # RandomState's stream is frozen
-
-
-@torch.no_grad()
-def compute_fingerprint(network: nn.Module, shape: Sequence[int]) -> list[float]:
-    """Return a CPU network's Q-values for fixed states and fixed weights, or [] if they are random.
-
-    The result identifies the code of `forward`, whatever the trained weights are.
-    """
-    network, rng = copy.deepcopy(network).eval(), np.random.RandomState(0)
-    state = {}
-    for name, tensor in network.state_dict().items():
-        values = rng.rand(*tensor.shape)
-        if tensor.ndim > 1:
-            values = (values - 0.5) * math.sqrt(24 / tensor[0].numel())  # He initialisation
-        state[name] = torch.tensor(values).to(tensor.dtype)
-    network.load_state_dict(state)
-    with torch.random.fork_rng(devices=[]):
-        first, second = (network(make_probe_states(shape)).flatten().tolist() for _ in range(2))
-    return first if first == second else []
-
-
-def is_same_fingerprint(first: Sequence[float], second: Sequence[float]) -> bool:
-    tolerance = 1e-3 * np.abs([*first, 0]).max()
-    return len(first) == len(second) and np.allclose(first, second, rtol=0, atol=tolerance)
-
-
-def check_fingerprint(checkpoint: Checkpoint, fingerprint: Sequence[float]) -> None:
-    if checkpoint.get("fingerprint") and not is_same_fingerprint(checkpoint["fingerprint"], fingerprint):
-        raise UsageError(
-            f"the network of {checkpoint['settings_class']} computes different Q-values than in training; "
-            "open the checkpoint with the code that wrote it"
-        )
+    recorded_q_values = checkpoint.get("probe_q_values")
+    if recorded_q_values and not are_same_q_values(recorded_q_values, compute_probe_q_values(network, shape)):
+        raise UsageError("its weights give other Q-values in this network than in the one that was trained")

@@ -1,5 +1,6 @@
 """Trunks and layers for DuelingDQN that the course does not have."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,8 @@ class Float32Linear(nn.Linear):
 
 
 class MixedPrecisionDQN(DuelingDQN):
+    uses_autocast = True
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         for stream in get_streams(self):
@@ -29,8 +32,17 @@ class MixedPrecisionDQN(DuelingDQN):
             stream[-1].load_state_dict(output_layer.state_dict(), assign=True)
 
     def forward(self, states: Tensor) -> Tensor:
-        with torch.autocast(states.device.type, torch.bfloat16):
+        with torch.autocast(states.device.type, torch.bfloat16, self.uses_autocast):
             return super().forward(states)
+
+
+def copy_to_cpu(network: nn.Module) -> nn.Module:
+    """Return a copy that computes as a loaded policy does: on the CPU, in float32 and in evaluation mode."""
+    network = copy.deepcopy(network).cpu().eval()
+    for module in network.modules():
+        if isinstance(module, MixedPrecisionDQN):
+            module.uses_autocast = False
+    return network
 
 
 def get_streams(network: DuelingDQN) -> list[nn.Sequential]:

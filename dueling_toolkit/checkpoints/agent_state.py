@@ -16,6 +16,8 @@ def encode_value(value: Any) -> Any:
         return value.item()
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, int | float):  # a subclass
+        return value.real
     if type(value) is bytes and value:  # weights_only loading rejects the pickle of b""
         return value
     if isinstance(value, torch.Tensor):

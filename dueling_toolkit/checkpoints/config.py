@@ -16,7 +16,7 @@ from dueling_toolkit.checkpoints.records import Config, Header, InactiveSetting,
 from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.common.files import encode_json
 
-HEADER_KEYS = ("format", "task", "settings_class", "agent_class")
+HEADER_KEYS = ("format", "task", "settings_class", "agent_class", "code")
 
 
 def get_effective_values(settings: SettingValues, inactive: dict[str, InactiveSetting]) -> SettingValues:

@@ -49,13 +49,18 @@ def migrate_format_2(record: Record) -> Record:
     return record
 
 
+def migrate_format_3(record: Record) -> Record:
+    if "gamma" in (agent := record.get("training", {}).get("agent", {})):
+        agent["gamma"] **= record["settings"]["n_steps"]  # format 3 had the other steps' discount in Batch.dones
+    return record | {"format": 4}
+
+
 def migrate(record: Record) -> Any:
     """Convert a checkpoint or config of any released format to FORMAT."""
     try:
-        if record["format"] == 1:
-            record = migrate_format_1(record)
-        if record["format"] == 2:
-            record = migrate_format_2(record)
+        for number, migrate_format in enumerate((migrate_format_1, migrate_format_2, migrate_format_3), 1):
+            if record["format"] == number:
+                record = migrate_format(record)
     except (KeyError, TypeError) as error:
         raise UsageError(f"the file does not have the contents of its format: {error!r}") from error
     if record["format"] != FORMAT:

@@ -4,7 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
-FORMAT = 3  # of checkpoints and config.json
+FORMAT = 4  # of checkpoints and config.json
 METRIC_COLUMNS = (
     "step",
     "seconds",
@@ -23,6 +23,11 @@ type SettingValues = dict[str, Any]  # by the name of a Settings field
 type MetricsRow = dict[str, float | None]  # METRIC_COLUMNS and the agent's own metrics
 
 
+class CodeRecord(TypedDict):
+    overridden: list[str]  # the script's definitions that a subclass or an edit replaced, such as "Agent.sync"
+    sources: dict[str, str]  # a hash of each source, by the name of its file or class
+
+
 class Header(TypedDict):
     """What config.json and every checkpoint hold."""
 
@@ -31,6 +36,7 @@ class Header(TypedDict):
     settings: SettingValues  # as requested
     settings_class: NotRequired[str]
     agent_class: NotRequired[str]
+    code: NotRequired[CodeRecord]
 
 
 class TrainingState(TypedDict):
@@ -49,8 +55,8 @@ class TrainingState(TypedDict):
 class Checkpoint(Header):
     driver: StateDict  # the policy's weights
     step: NotRequired[int]
-    layers: NotRequired[dict[str, str]]  # the types of the layers that have no parameters
-    fingerprint: NotRequired[list[float]]  # see agents.compatibility.compute_fingerprint
+    probe_q_values: NotRequired[list[list[float]]]  # the policy's output for compatibility.make_probe_states
+    layers: NotRequired[dict[str, str]]  # instead, in format 3: the types of the layers that have no parameters
     validation_score: NotRequired[float]  # in best.pt
     to_beat: NotRequired[float]  # in best.pt: the validation score that replaces it
     training: NotRequired[TrainingState]  # in last.pt

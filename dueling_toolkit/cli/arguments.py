@@ -13,6 +13,8 @@ from dueling_toolkit.cli.parsing import CommaList, Parser, make_integer_parser, 
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.envs.seeds import MAX_SCORING_SEED
 from dueling_toolkit.tasks.fields import FieldSpec, get_field_specs
+from dueling_toolkit.tasks.precedence import remove_overridden_defaults
+from dueling_toolkit.tasks.registry import TASKS
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.sweep import DEFAULT_JOB_COUNT
 
@@ -45,7 +47,6 @@ class Arguments:
     grid: list[str] = dataclasses.field(default_factory=list)
     jobs: int = DEFAULT_JOB_COUNT
     scheduler: str | None = None
-    extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # flags that an experiment added
 
     def reject_options(self, names: set[str], context: str) -> None:
         if incompatible := self.names & names:
@@ -71,8 +72,10 @@ def get_value_parser(spec: FieldSpec) -> Callable[[str], Any]:
 
 
 def format_setting_help(name: str, spec: FieldSpec, settings_class: type[Settings]) -> str:
-    presets = {preset: settings_class.get_preset_values(preset, {}) for preset in settings_class.presets}
-    values = {preset: overrides.get(name, spec.default) for preset, overrides in presets.items()}
+    values = {
+        preset: remove_overridden_defaults(settings_class, overrides).get(name, spec.default)
+        for preset, overrides in settings_class.presets.items()
+    }
     default = values.get("fast", spec.default)
     others = "".join(f"; {preset}: {value}" for preset, value in values.items() if value != default)
     return f"{spec.help_text} (default: {'none' if default == '' else default}{others})".replace("%", "%%")
@@ -104,8 +107,10 @@ def make_parser(settings_class: type[Settings], description: str | None) -> Pars
     parser.add_sweep_arguments()
     add("--agent-class", metavar="FILE.py:CLASS", help="your subclass of Agent; module:CLASS also works")
     add("--settings-class", metavar="FILE.py:CLASS", help="your settings class, whose fields become flags")
-    if "env_id" not in specs:
-        add("--env-id", metavar="ID", help="any Gymnasium task with discrete actions; add --help to list its settings")
+    for task in TASKS[1:]:
+        if task.selector not in specs:
+            selector_help = f"{get_field_specs(task)[task.selector].help_text}; add --help for this task's settings"
+            add(format_flag(task.selector), metavar="NAME", help=selector_help)
     for name, spec in specs.items():
         options: dict[str, Any] = {"help": format_setting_help(name, spec, settings_class)}
         if spec.value_type is bool:
@@ -134,5 +139,6 @@ def make_arguments(
         class_flags += ["--env-id", values["env_id"]]
     names, option_names = set(values), {field.name for field in dataclasses.fields(Arguments)}
     overrides = {name: values.pop(name) for name in names & get_field_specs(settings_class).keys()}
-    options = {name: values.pop(name) for name in values.keys() & option_names}
-    return Arguments(settings_class, agent_class, class_flags, names, overrides, extras=values, **options)
+    if unknown := values.keys() - option_names:
+        raise UsageError(f"{format_flag(min(unknown))} cannot be used with {settings_class.__name__}")
+    return Arguments(settings_class, agent_class, class_flags, names, overrides, **values)

@@ -1,8 +1,8 @@
 """Choose the settings class and the command."""
 
-import argparse
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import dueling_carracing
 from dueling_carracing import Agent
@@ -14,10 +14,10 @@ from dueling_toolkit.cli.parsing import Parser, exit_on_errors
 from dueling_toolkit.cli.plot import run_plot
 from dueling_toolkit.cli.train import run_study, run_training, split_axis
 from dueling_toolkit.cli.watch import run_watch
-from dueling_toolkit.common.errors import UsageError, format_flag
+from dueling_toolkit.common.errors import format_flag
 from dueling_toolkit.common.user_code import capture_script, import_class
-from dueling_toolkit.tasks.gym_task import GymTask, import_env_module
-from dueling_toolkit.tasks.racing import Racing
+from dueling_toolkit.tasks.gym_task import import_env_module
+from dueling_toolkit.tasks.registry import TASKS
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.resuming import RESUME_SETTINGS
 
@@ -31,41 +31,30 @@ COMMANDS: dict[str, tuple[Callable[[Arguments], None], tuple[str, ...]]] = {
 NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns"}
 
 
-def select_classes(default_class: type[Settings]) -> tuple[type[Settings], type[Agent]]:
-    """Read the flags that determine which other flags exist."""
+def make_command_parser(default_class: type[Settings], description: str | None) -> tuple[Parser, Any, Any]:
+    """Read the flags that determine which other flags exist. Return the parser, the settings and the agent class."""
     parser = Parser(None, add_help=False)
-    for flag in ("--settings-class", "--agent-class", "--env-id", "--config", "--init-from"):
-        parser.add_argument(flag)
+    for name in ("settings_class", "agent_class", "config", "init_from", *(task.selector for task in TASKS[1:])):
+        parser.add_argument(format_flag(name))
     parser.add_argument("--grid", nargs="*", action="extend", default=[])
     options, _ = parser.parse_known_args()
     agent_class = import_class(options.agent_class, Agent, "--agent-class") if options.agent_class else Agent
     import_env_module(options.env_id or "")
-    if options.settings_class:
-        return import_class(options.settings_class, Settings, "--settings-class"), agent_class
-    task = None
-    has_env_id = options.env_id is not None or any(split_axis(text)[0] == "env_id" for text in options.grid)
+    names = {name for name, value in vars(options).items() if value is not None}
+    names |= {split_axis(text)[0] for text in options.grid}
     if options.config:
-        config = read_config(options.config)
-        task, has_env_id = config["task"], has_env_id or "env_id" in config["settings"]
+        names |= read_config(options.config)["settings"].keys()
     elif options.init_from:
-        task = read_checkpoint(options.init_from)["task"]
-    is_gym_task = default_class is Racing and (has_env_id or task == GymTask.task)
-    return GymTask if is_gym_task else default_class, agent_class
+        names |= read_checkpoint(options.init_from)["settings"].keys()
+    settings_class = next((task for task in TASKS if task.selector in names), default_class)
+    if options.settings_class:
+        settings_class = import_class(options.settings_class, Settings, "--settings-class")
+    return make_parser(settings_class, description), settings_class, agent_class
 
 
-def parse_arguments(
-    default_class: type[Settings],
-    description: str | None,
-    add_flags: Callable[[argparse.ArgumentParser], None] | None = None,
-) -> Arguments:
-    settings_class, agent_class = select_classes(default_class)
-    parser = make_parser(settings_class, description)
-    if add_flags:
-        add_flags(parser)
-    arguments = make_arguments(parser.parse_args(), settings_class, agent_class)
-    if "env_id" in arguments.extras:
-        raise UsageError(f"--env-id cannot be used with {settings_class.__name__}, which does not subclass GymTask")
-    return arguments
+def parse_arguments(default_class: type[Settings], description: str | None) -> Arguments:
+    parser, *classes = make_command_parser(default_class, description)
+    return make_arguments(parser.parse_args(), *classes)
 
 
 def dispatch_command(arguments: Arguments) -> None:
@@ -79,8 +68,6 @@ def dispatch_command(arguments: Arguments) -> None:
             return run_command(arguments)
     arguments.reject_options(NON_TRAINING_OPTIONS, "training")
     if arguments.names & {"seeds", "grid", "scheduler"}:
-        if arguments.scheduler:
-            arguments.reject_options({"jobs"}, "--scheduler")
         return run_study(arguments)
     arguments.reject_options({"jobs"}, "a single run; add --seeds or --grid")
     run_training(arguments)
@@ -91,4 +78,4 @@ def run_command_line() -> None:
     with exit_on_errors():
         capture_script()  # before the user can edit it for the next run
         description = "\n\n".join((dueling_carracing.__doc__ or "").split("\n\n")[:2])
-        dispatch_command(parse_arguments(Racing, description))
+        dispatch_command(parse_arguments(TASKS[0], description))

@@ -17,8 +17,9 @@ from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.common.user_code import import_class
 from dueling_toolkit.tasks.fields import get_field_specs
+from dueling_toolkit.tasks.precedence import HARDWARE_SETTINGS, resolve_settings
 from dueling_toolkit.tasks.registry import check_agent_class, find_settings_class
-from dueling_toolkit.tasks.settings import HARDWARE_SETTINGS, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.finishing import finish
 from dueling_toolkit.training.jobs import Variant
 from dueling_toolkit.training.run import Run
@@ -26,11 +27,11 @@ from dueling_toolkit.training.study import MAX_RUNS, Study, summarize_study, tra
 from dueling_toolkit.training.sweep import raise_on_failures
 
 
-def resolve_settings(arguments: Arguments) -> Settings:
+def make_settings(arguments: Arguments) -> Settings:
     settings_class, overrides = arguments.settings_class, arguments.overrides
+    grid_names = [name for name, _ in map(split_axis, arguments.grid)]
     if arguments.config is None:
-        grid_names = [name for name, _ in map(split_axis, arguments.grid)]
-        return settings_class.resolve(overrides, arguments.preset, grid_names=grid_names)
+        return resolve_settings(settings_class, overrides, arguments.preset, grid_names=grid_names)
     arguments.reject_options({"preset"}, "--config")
     config = read_config(arguments.config)
     config["task"] = config["task"] or settings_class.task
@@ -42,7 +43,7 @@ def resolve_settings(arguments: Arguments) -> Settings:
         values = {name: value for name, value in config["settings"].items() if name not in HARDWARE_SETTINGS}
         saved = settings_class.from_dict(values)
         settings_class.check_edited_config(values, overrides)
-    return settings_class.resolve(overrides, saved=saved.get_values())
+    return resolve_settings(settings_class, overrides, saved=saved.get_values(), grid_names=grid_names)
 
 
 def run_training(arguments: Arguments) -> None:
@@ -50,7 +51,7 @@ def run_training(arguments: Arguments) -> None:
         overrides = {name: value for name, value in arguments.overrides.items() if name != "env_id"}
         run = Run.resume(arguments.resume, arguments.settings_class, arguments.agent_class, **overrides)
     else:
-        settings = resolve_settings(arguments)
+        settings = make_settings(arguments)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{arguments.preset or 'fast'}-seed{settings.seed}-{os.getpid()}"
         run = Run(settings, arguments.run_dir or Path("runs", name), arguments.agent_class)
     path = run.directory.path
@@ -105,23 +106,27 @@ def make_variant(arguments: Arguments, values: SettingValues) -> Variant:
     variant_arguments = dataclasses.replace(
         arguments, overrides=overrides, preset=preset, agent_class=agent_class, names=names
     )
-    return Variant(resolve_settings(variant_arguments), agent_class)
+    return Variant(make_settings(variant_arguments), agent_class)
 
 
 def run_study(arguments: Arguments) -> None:
-    if arguments.seeds:
-        arguments.reject_options({"seed"}, "--seeds")
     axes, variants, grid_values = parse_grid(arguments), {}, {}
     for texts in itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1):
         combination = dict(zip(axes, texts, strict=True))
         label = ", ".join(f"{name.replace('_', '-')}={text}" for name, text in combination.items())
         grid_values[label] = {name: axes[name][text] for name, text in combination.items()}
         variants[label] = make_variant(arguments, grid_values[label])
+    execute_study(arguments, variants, grid_values)
+
+
+def execute_study(arguments: Arguments, variants: dict[str, Variant], grid_values: dict[str, SettingValues]) -> None:
+    arguments.reject_options({"seed"} if arguments.seeds else set(), "--seeds")
+    arguments.reject_options({"jobs"} if arguments.scheduler else set(), "--scheduler")
     seeds = arguments.seeds or [next(iter(variants.values())).settings.seed]
     directory = (
         arguments.run_dir or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-study-{os.getpid()}")
     ).expanduser()
-    study = Study(variants, seeds, directory)
+    study = Study(variants, seeds, directory, arguments.names.union(*grid_values.values()))
     try:
         failed_names = study.run(train_and_score, arguments.jobs, arguments.scheduler)
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import csv
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -17,6 +18,11 @@ class DivergenceError(FloatingPointError):
 
 def format_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_finite(tensor: Any, tensor_name: str) -> None:
+    if not tensor.isfinite().all():
+        raise FloatingPointError(f"{tensor_name} contains NaN or infinity")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

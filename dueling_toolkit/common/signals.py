@@ -1,60 +1,68 @@
-"""Termination signals as KeyboardInterrupt, so that a run saves its checkpoint before it exits."""
+"""Termination signals as KeyboardInterrupt, raised only where a run can save its checkpoint."""
 
 import contextlib
+import math
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
 
-BOX2D_MODULES = ("Box2D.", "gymnasium.envs.box2d.")
 SAVE_TIMEOUT_SECONDS = 10
 
 
-def is_inside_box2d(frame: FrameType | None) -> bool:
-    module_names = (caller.f_globals.get("__name__", "") for caller, _ in traceback.walk_stack(frame))
-    return any(name.startswith(BOX2D_MODULES) for name in module_names)
+class InterruptState(threading.local):
+    """Only the main thread receives signals, so other threads never see an interrupt."""
+
+    is_pending = False  # it stays set, since Python discards an exception that is raised in a finalizer
+    is_deferred = False
+    signal_time = -math.inf
+
+
+state = InterruptState()
+
+
+def check_interrupt() -> None:
+    """Raise KeyboardInterrupt if a signal has arrived. Long loops poll this."""
+    if state.is_pending:
+        raise KeyboardInterrupt
+
+
+def handle_signal(*_: object) -> None:
+    """Ignore repeats for SAVE_TIMEOUT_SECONDS. A later one also interrupts code that has not polled since the first."""
+    if time.monotonic() > state.signal_time + SAVE_TIMEOUT_SECONDS:
+        is_overdue = state.is_pending
+        state.is_pending, state.signal_time = True, time.monotonic()
+        if is_overdue or not state.is_deferred:
+            check_interrupt()
+
+
+@contextlib.contextmanager
+def defer_interrupts() -> Iterator[None]:
+    """Delay an interrupt until `check_interrupt` or the end of the block."""
+    was_deferred, state.is_deferred = state.is_deferred, True
+    try:
+        yield
+    finally:
+        state.is_deferred = was_deferred
+    if not was_deferred:
+        check_interrupt()
 
 
 @contextlib.contextmanager
 def interrupt_on_signals() -> Iterator[None]:
-    """Raise KeyboardInterrupt on SIGINT, SIGTERM or SIGHUP, and ignore repeats for SAVE_TIMEOUT_SECONDS."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C."""
     is_main_thread = threading.current_thread() is threading.main_thread()
     names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if is_main_thread else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # respects nohup
-    ignore_signals_until = 0.0
-
-    def handle_signal(number: int, frame: FrameType | None) -> None:
-        nonlocal ignore_signals_until
-        # An exception would leave the b2World locked in a contact callback, and be lost in handle_unraisable.
-        is_in_hook = any(caller.f_code is handle_unraisable.__code__ for caller, _ in traceback.walk_stack(frame))
-        if is_in_hook or is_inside_box2d(frame):
-            threading.Timer(0.002, signal.raise_signal, [number]).start()
-        elif time.monotonic() > ignore_signals_until:
-            ignore_signals_until = time.monotonic() + SAVE_TIMEOUT_SECONDS
-            raise KeyboardInterrupt
-
-    def handle_unraisable(unraisable: Any) -> None:
-        """Repeat an interrupt that was raised in a finalizer or a GC callback, where Python discards exceptions."""
-        nonlocal ignore_signals_until
-        if numbers and unraisable.exc_type is KeyboardInterrupt:
-            threading.Timer(0.002, signal.raise_signal, [numbers[0]]).start()
-            ignore_signals_until = 0.0
-        else:
-            previous_hook(unraisable)
-
     previous_handlers = {number: signal.signal(number, handle_signal) for number in numbers}
-    previous_hook, sys.unraisablehook = sys.unraisablehook, handle_unraisable
     try:
         yield
     finally:
-        sys.unraisablehook = previous_hook
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+        if handle_signal not in previous_handlers.values():
+            vars(state).clear()
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from dueling_toolkit.common.errors import UsageError
 GYMNASIUM_ACTIONS = ((0, 0, 0), (0.6, 0, 0), (-0.6, 0, 0), (0, 0.2, 0), (0, 0, 0.8))
 TOLERANCE = 1e-6  # np.linspace and np.arange produce values such as 1.1e-16 for 0
 MAX_ACTIONS = 1000
+MAX_FRAME_SKIP = 16
 
 
 def resolve_action_table(actions: Any) -> np.ndarray:

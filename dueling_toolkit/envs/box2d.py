@@ -10,11 +10,12 @@ import numpy as np
 from gymnasium.envs.box2d import car_racing
 from gymnasium.envs.box2d.car_racing import GRASS_DIM, PLAYFIELD, SCALE, WINDOW_H, WINDOW_W, ZOOM, pygame
 
-from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.common.signals import defer_interrupts
 from dueling_toolkit.envs.actions import get_controls, resolve_action_table
 from dueling_toolkit.envs.telemetry import compute_telemetry
 from dueling_toolkit.envs.tracks import get_centerline
+from dueling_toolkit.envs.wrappers import StepResult
 
 GRASS_POLYGONS = [
     [(GRASS_DIM * x + dx, GRASS_DIM * y + dy) for dx, dy in ((GRASS_DIM, 0), (0, 0), (0, GRASS_DIM), (GRASS_DIM,) * 2)]
@@ -51,6 +52,10 @@ class LazyRenderCarRacing(car_racing.CarRacing):
     t: float
     render_mode: Any
     state: Any
+
+    # An exception in a contact callback would leave the b2World locked.
+    step = defer_interrupts()(car_racing.CarRacing.step)
+    reset = defer_interrupts()(car_racing.CarRacing.reset)
 
     def _render(self, mode: str) -> Any:
         if mode != "state_pixels":

@@ -1,12 +1,11 @@
-"""The training aids that change rewards and episode endings."""
+"""Reward shaping, and the early endings of training episodes."""
 
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from dueling_carracing import StepResult
-from dueling_toolkit.envs.wrappers import ResetResult, get_reset_mask
+from dueling_toolkit.envs.wrappers import ResetResult, StepResult, get_reset_mask
 
 OUT_OF_BOUNDS_THRESHOLD = -50  # leaving the playfield terminates an episode with a reward of -100
 MEAN_TILE_COUNT = 295

@@ -10,18 +10,16 @@ from gymnasium.envs.box2d.car_racing import FPS, PLAYFIELD
 from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode
 
-from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.envs.actions import get_controls, resolve_action_table
+from dueling_toolkit.envs.actions import MAX_FRAME_SKIP, get_controls, resolve_action_table
 from dueling_toolkit.envs.physics import Cars
 from dueling_toolkit.envs.renderers import DownsampledRenderer, FrameRenderer
 from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED, MAX_ENVS
 from dueling_toolkit.envs.telemetry import count_visited
 from dueling_toolkit.envs.tracks import generate_track
-from dueling_toolkit.envs.wrappers import get_reset_mask
+from dueling_toolkit.envs.wrappers import StepResult, get_reset_mask
 
 MAX_FRAMES = 1000
-MAX_FRAME_SKIP = 16
 
 
 def check_integer(name: str, value: Any, minimum: int, maximum: int) -> int:

@@ -6,10 +6,10 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 import dueling_carracing
-from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs.box2d import make_box2d_env
 from dueling_toolkit.envs.simulator import QuickCarRacing, get_max_frames
+from dueling_toolkit.envs.wrappers import StepResult
 
 
 class QuickCarEnv(gym.Env):

@@ -1,14 +1,16 @@
-"""Vector wrappers that change observations or resets."""
+"""Vector wrappers that change observations, resets or the thread that steps."""
 
+import concurrent.futures
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from dueling_carracing import StepResult
 from dueling_toolkit.envs.actions import get_controls
 from dueling_toolkit.envs.downsampling import DASHBOARD_TOP, DOWNSAMPLED_SHAPE, downsample_frames
 
+type StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # state, reward, terminated, truncated, info
 type ResetResult = tuple[Any, dict[str, Any]]
 
 
@@ -26,6 +28,26 @@ def get_reset_mask(options: dict[str, Any] | None, env_count: int) -> np.ndarray
     if not mask.any():
         raise ValueError("reset_mask must have at least one True value")
     return mask
+
+
+class BackgroundStep(gym.vector.VectorWrapper):
+    """Step in another thread. The result of `step` waits for that thread when it is unpacked."""
+
+    def __init__(self, envs: gym.vector.VectorEnv) -> None:
+        super().__init__(envs)
+        self.executor = concurrent.futures.ThreadPoolExecutor(1)
+
+    def step(self, actions: Any) -> Any:
+        future = self.executor.submit(self.env.step, actions)
+
+        def wait_for_result() -> Iterator[Any]:
+            yield from future.result()
+
+        return wait_for_result()
+
+    def close(self, **options: Any) -> None:
+        self.executor.shutdown()
+        super().close(**options)
 
 
 class NextStepAutoreset(gym.vector.VectorWrapper):

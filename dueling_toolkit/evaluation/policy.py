@@ -7,14 +7,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from dueling_carracing import Agent, predict_q_values, to_batch
-from dueling_toolkit.agents.compatibility import check_fingerprint, compute_fingerprint, load_policy_weights
+from dueling_toolkit.agents.compatibility import load_policy_weights
 from dueling_toolkit.checkpoints.reader import find_checkpoint, read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.evaluation.bare_weights import adapt_bare_weights
 from dueling_toolkit.tasks.construction import get_env_shapes, make_cpu_network
-from dueling_toolkit.tasks.racing import Racing
-from dueling_toolkit.tasks.registry import find_agent_class, find_settings_class
+from dueling_toolkit.tasks.registry import find_agent_class, load_settings
 from dueling_toolkit.tasks.settings import Settings
 
 
@@ -28,7 +27,7 @@ class Policy:
 
     @property
     def controls(self) -> np.ndarray:
-        return self.settings.controls
+        return self.settings.controls  # type: ignore[attr-defined]  # only CarRacing has a table of actions
 
     def q_values(self, state: Any) -> Tensor:
         return predict_q_values(self.network, self.settings.preprocess(to_batch(state, self.shape)))
@@ -39,27 +38,26 @@ class Policy:
 
 
 def make_policy(
-    checkpoint: Checkpoint, settings_class: type[Settings] = Racing, agent_class: type[Agent] = Agent
+    checkpoint: Checkpoint, settings_class: type[Settings] = Settings, agent_class: type[Agent] = Agent
 ) -> Policy:
-    is_imported = "imported_from" in checkpoint
-    settings = (Racing if is_imported else find_settings_class(checkpoint, settings_class)).from_checkpoint(checkpoint)
+    settings = load_settings(checkpoint, settings_class)
     recorded_agent_class = find_agent_class(checkpoint, agent_class)
     network = make_cpu_network(settings, recorded_agent_class or Agent)
     try:
-        load_policy_weights(network, checkpoint)
-        if checkpoint.get("fingerprint"):
-            check_fingerprint(checkpoint, compute_fingerprint(network, get_env_shapes(settings).input_shape))
+        load_policy_weights(network, checkpoint, get_env_shapes(settings).input_shape)
     except UsageError as error:
         if recorded_agent_class:
             raise
         raise UsageError(f"{error}; pass --agent-class FILE.py:{checkpoint['agent_class']}") from None
     policy = Policy(settings, network)
-    if is_imported:
+    if "imported_from" in checkpoint:
         policy.conditions |= adapt_bare_weights(settings, network, checkpoint)
     return policy
 
 
-def load_policy(path: str | Path, settings_class: type[Settings] = Racing, agent_class: type[Agent] = Agent) -> Policy:
+def load_policy(
+    path: str | Path, settings_class: type[Settings] = Settings, agent_class: type[Agent] = Agent
+) -> Policy:
     """Open a checkpoint, a run directory's best checkpoint, or a file that holds the course's network."""
     path = find_checkpoint(path)
     checkpoint = read_checkpoint(path)

@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from dueling_carracing import predict_q_values, to_batch
+from dueling_toolkit.common.signals import check_interrupt
 from dueling_toolkit.envs.seeds import FIRST_VALIDATION_SEED
 from dueling_toolkit.tasks.settings import Settings
 
@@ -44,6 +45,7 @@ def run_batch(envs: gym.vector.VectorEnv, network: nn.Module, seed: int) -> list
     values, signals, training_signals = [q.max(1)], [], []
     is_running = np.ones(envs.num_envs, bool)
     while is_running.any():
+        check_interrupt()
         states, rewards, terminated, truncated, info = envs.step(q.argmax(1))
         q = predict_q_values(network, to_batch(states, shape)).numpy()
         values.append(q.max(1))

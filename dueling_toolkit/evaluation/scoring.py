@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.processes import create_process_pool
+from dueling_toolkit.common.signals import check_interrupt, defer_interrupts
 from dueling_toolkit.common.system import use_one_thread
 from dueling_toolkit.evaluation.policy import Policy
 from dueling_toolkit.evaluation.statistics import compute_confidence_interval
@@ -45,13 +46,14 @@ def run_episode(env: gym.Env, policy: Callable[[Any], Any], seed: int) -> Iterat
     score, terminated, truncated = 0.0, False, False
     yield Timestep(state, score, info)
     while not (terminated or truncated):
+        check_interrupt()
         state, reward, terminated, truncated, info = env.step(policy(state))
         score += float(reward)
         yield Timestep(state, score, info)
 
 
 def score_episode(policy: Policy, seed: int) -> EpisodeResult:
-    with use_one_thread(), policy.settings.make_env("score") as env:
+    with defer_interrupts(), use_one_thread(), policy.settings.make_env("score") as env:
         [last] = deque(run_episode(env, policy, seed), maxlen=1)
         outcome = policy.settings.get_episode_outcome(env, last.info)
     return {"seed": seed, "score": last.score, **outcome}

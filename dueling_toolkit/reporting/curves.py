@@ -13,7 +13,7 @@ from dueling_toolkit.common.csv_files import CsvRow, normalize_column_name, read
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.reporting.figures import escape_label, get_line_styles, make_figure, plot_band, save_figure
 from dueling_toolkit.reporting.tables import format_settings
-from dueling_toolkit.tasks.settings import MACHINE_SETTINGS
+from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS
 
 IGNORED_IN_LABELS = ("seed", "log_every", "eval_freq", "final_episodes", *MACHINE_SETTINGS)
 FIGURE_WIDTH = 13

@@ -14,6 +14,18 @@ MAX_INTEGER = 2**30
 SCALAR_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
 
 
+class DefaultInt(int):
+    """A value that the user did not choose. The type survives `dataclasses.replace`, which passes every field."""
+
+
+class DefaultFloat(float):
+    pass
+
+
+def mark_default(value: Any) -> Any:
+    return DefaultInt(value) if type(value) is int else DefaultFloat(value) if type(value) is float else value
+
+
 @dataclasses.dataclass(frozen=True)
 class FieldSpec:
     default: Any
@@ -23,6 +35,7 @@ class FieldSpec:
     maximum: float = math.inf
     choices: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    alternative: tuple[Any, ...] = ()  # (a setting that disables this one's default, the value that it then has)
     validator: Callable[[Any], Any] | None = None  # replaces the other checks, and returns the normalised value
 
 
@@ -31,7 +44,7 @@ def define_setting(
 ) -> Any:
     """Return a dataclass field. `options` are further fields of FieldSpec."""
     spec = FieldSpec(default, help_text, type(default), minimum, maximum, **options)
-    return dataclasses.field(default=default, metadata={"spec": spec})
+    return dataclasses.field(default=mark_default(default) if spec.alternative else default, metadata={"spec": spec})
 
 
 def get_field_specs(settings_class: Any) -> dict[str, FieldSpec]:

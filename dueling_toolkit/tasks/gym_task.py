@@ -2,23 +2,33 @@
 
 import importlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from dueling_carracing import StepResult
 from dueling_toolkit.agents.networks import Affine, make_centered_conv_trunk, make_dense_layers
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.envs.wrappers import StepResult
 from dueling_toolkit.tasks.fields import define_setting
 from dueling_toolkit.tasks.settings import Settings
 
 MIN_IMAGE_SIZE = 36  # smaller grids are flattened to vectors
 FALLBACK_STEP_LIMITS = {False: 1000, True: 27_000}  # by whether states are images, for a task with no time limit
 MAX_SCALED_RANGE = 2.5  # wider bounds, such as those of velocities, are usually far beyond the typical values
+TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
+    "gamma": 0.99,
+    "n_steps": 1,
+    "priority": 0.0,
+    "layer_norm": False,
+    "anneal_fraction": 0.0,
+    "learning_rate": 1e-3,
+    "batch_size": 128,
+    "train_frequency": 64,
+}
 
 
 class ScaleReward(gym.vector.VectorWrapper):
@@ -85,6 +95,8 @@ def make_vector_trunk(space: gym.spaces.Box, width: int, layer_norm: bool) -> nn
 @dataclass(frozen=True)
 class GymTask(Settings):
     task = "Gymnasium"
+    selector = "env_id"
+    presets = {"fast": {}, "textbook": TEXTBOOK}
     steps_envs_in_thread = False  # Python environments hold the GIL
 
     total_steps: int = 400_000
@@ -101,7 +113,7 @@ class GymTask(Settings):
     eval_episodes: int = 20
     final_episodes: int = 100
 
-    env_id: str = define_setting("CartPole-v1", "a Gymnasium id, or module:id to import the module that registers it")
+    env_id: str = define_setting("CartPole-v1", "any Gymnasium task with discrete actions, as its id or module:id")
     max_episode_steps: int = define_setting(0, "the episode step limit; 0 keeps the task's own")
     reward_scale: float = define_setting(0.1, "factor on training rewards", 1e-6, 1000)
     hidden_size: int = define_setting(128, "the MLP's width; each stream has half of it", 2, 4096)
@@ -109,11 +121,16 @@ class GymTask(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if "env_id" in self.explicit_names:
+        if self.env_id.rpartition(":")[2] not in gym.registry:
             import_env_module(self.env_id)
 
+    @classmethod
+    def from_dict(cls, values: SettingValues) -> Self:
+        find_gym_spec(str(values.get("env_id", cls.env_id)))  # a file must not be able to cause an import
+        return super().from_dict(values)
+
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        return vars(self), self.get_gym_spec()
+        return vars(self), find_gym_spec(self.env_id)
 
     def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
         """Register the environment in this process too."""
@@ -122,19 +139,8 @@ class GymTask(Settings):
         if not spec.id.startswith("ALE/"):
             gym.registry.setdefault(spec.id, spec)
 
-    def get_gym_spec(self) -> Any:
-        """Look up `env_id` without importing its module, which a checkpoint must not be able to cause."""
-        module_name, _, name = self.env_id.rpartition(":")
-        if name.startswith("ALE/"):
-            import_env_module(f"ale_py:{name}")
-        try:
-            return gym.spec(name)
-        except gym.error.Error as error:
-            advice = f" To import {module_name}, pass --env-id {self.env_id}." if module_name else ""
-            raise UsageError(f"--env-id {self.env_id}: {error}{advice}") from None
-
     def make_base_env(self) -> gym.Env:
-        spec = self.get_gym_spec()
+        spec = find_gym_spec(self.env_id)
         try:
             env = gym.make(spec, max_episode_steps=self.max_episode_steps or None, disable_env_checker=True)
         except (gym.error.Error, ImportError) as error:
@@ -148,7 +154,7 @@ class GymTask(Settings):
         env = self.make_base_env()
         if purpose == "score" and "rgb_array" in env.metadata.get("render_modes", ()):
             with env:
-                env = gym.make(env.spec or self.get_gym_spec(), render_mode="rgb_array")
+                env = gym.make(env.spec or find_gym_spec(self.env_id), render_mode="rgb_array")
         has_images = is_image_space(env.observation_space)
         if not (env.spec and env.spec.max_episode_steps):
             env = gym.wrappers.TimeLimit(env, FALLBACK_STEP_LIMITS[has_images])
@@ -188,3 +194,15 @@ def import_env_module(env_id: str) -> None:
             importlib.import_module(module_name)
         except ModuleNotFoundError as error:
             raise UsageError(f"--env-id {env_id}: {error}") from None
+
+
+def find_gym_spec(env_id: str) -> Any:
+    """Look up `env_id` without importing its module."""
+    module_name, _, name = env_id.rpartition(":")
+    if name.startswith("ALE/"):
+        import_env_module(f"ale_py:{name}")
+    try:
+        return gym.spec(name)
+    except gym.error.Error as error:
+        advice = f" To import {module_name}, pass --env-id {env_id}." if module_name else ""
+        raise UsageError(f"--env-id {env_id}: {error}{advice}") from None

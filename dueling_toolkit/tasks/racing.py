@@ -1,4 +1,4 @@
-"""The CarRacing task: its actions, observations, networks and training aids. No aid affects a score."""
+"""The CarRacing task: its actions, observations, networks, reward shaping and augmentation."""
 
 import functools
 from collections import Counter
@@ -15,17 +15,15 @@ from dueling_toolkit.agents.networks import make_centered_conv_trunk
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.envs import actions as action_tables
-from dueling_toolkit.envs.actions import is_same_table, resolve_action_table
-from dueling_toolkit.envs.box2d import Box2DTelemetry
+from dueling_toolkit.envs.actions import MAX_FRAME_SKIP, is_same_table, resolve_action_table
 from dueling_toolkit.envs.downsampling import downsample_frames
 from dueling_toolkit.envs.shaping import RewardShaping, ShapingSettings
-from dueling_toolkit.envs.simulator import MAX_FRAME_SKIP, QuickCarRacing
-from dueling_toolkit.envs.single import make_env
 from dueling_toolkit.envs.wrappers import DownsampleObservation, MirrorEpisodes, NextStepAutoreset
 from dueling_toolkit.tasks.fields import MAX_INTEGER, define_setting
+from dueling_toolkit.tasks.precedence import EffectiveValue
 from dueling_toolkit.tasks.racing_networks import make_mlp_trunk
 from dueling_toolkit.tasks.racing_presets import FINE_ACTIONS_VALUES, FULL_FRAME_VALUES, PRESETS
-from dueling_toolkit.tasks.settings import EffectiveValue, EpisodeResult, Settings
+from dueling_toolkit.tasks.settings import EpisodeResult, Settings
 
 FRAMES_PER_TRAINING_TRACK = 8000  # with training_tracks=0. Generating a track costs as much as several laps
 VALUES_WITHOUT_SIMULATOR = {"direct_glance": False, "random_starts": 0.0, "training_tracks": 0}
@@ -106,19 +104,19 @@ class Racing(Settings):
         return super().from_dict(values)
 
     def __reduce__(self) -> Any:
-        return restore_racing, (type(self), self.to_dict(), self.explicit_names)  # carries a named table's rows too
+        return type(self).from_dict, (self.to_dict(),)  # carries a named table's rows too
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         if "imported_from" in checkpoint:
-            return cls.from_values(PRESETS["course"] | checkpoint["settings"])
+            return cls(**PRESETS["course"] | checkpoint["settings"])
         return super().from_checkpoint(checkpoint)
 
     @classmethod
     def get_preset_values(cls, preset: str, overrides: SettingValues) -> SettingValues:
         values = super().get_preset_values(preset, overrides)
         if preset == "fast" and str(overrides.get("actions")) == "fine":
-            return cls.omit_redefined(FINE_ACTIONS_VALUES) | values
+            return FINE_ACTIONS_VALUES | values
         return values
 
     @classmethod
@@ -154,10 +152,15 @@ class Racing(Settings):
         return effective_values
 
     def make_env(self, purpose: str) -> gym.Env:
+        from dueling_toolkit.envs.box2d import Box2DTelemetry  # deferred, so that other tasks import no Box2D
+        from dueling_toolkit.envs.single import make_env
+
         env = make_env("stock", self.actions, self.frame_skip)
         return env if purpose == "score" else Box2DTelemetry(env)
 
     def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
+        from dueling_toolkit.envs.simulator import QuickCarRacing
+
         is_training = purpose == "train"
         is_direct = self.glance and self.direct_glance and self.renderer == "quick"
         jitter = self.brightness_jitter if is_training else 0
@@ -239,7 +242,3 @@ class Racing(Settings):
             counts = ", ".join(f"{count} {ending}" for ending, count in ending_counts)
             lines.append(f"  those are the worst 5 of {len(unfinished)}: {counts}")
         return lines
-
-
-def restore_racing(settings_class: type[Racing], values: SettingValues, explicit_names: frozenset[str]) -> Racing:
-    return settings_class.from_values(settings_class.from_dict(values).get_values(), explicit_names)

@@ -1,8 +1,9 @@
 """CarRacing's presets, as differences from the defaults of Racing."""
 
 import inspect
+import math
 
-from dueling_carracing import Agent, Progress
+from dueling_carracing import Agent, DuelingDQN, Progress, wrap_env
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.system import DEFAULT_CORE_COUNT
 from dueling_toolkit.tasks.settings import AGENT_PARAMETERS
@@ -28,11 +29,15 @@ FULL_FRAME_VALUES: SettingValues = {
 PROGRESS_ATTRIBUTES = ("total_episodes", "batch_size", "train_frequency", "target_network_frequency", "learning_starts")
 
 # The course's numbers are read from the script, so that an edit there changes this preset.
+COURSE_FRAME_SKIP = inspect.signature(wrap_env).parameters["frame_skip"].default
 COURSE: SettingValues = {
     **{name: inspect.signature(Agent).parameters[parameter].default for parameter, name in AGENT_PARAMETERS.items()},
     **{name: getattr(Progress, name) for name in PROGRESS_ATTRIBUTES},
+    **{name: inspect.signature(DuelingDQN).parameters[name].default for name in ("dueling", "advantage")},
+    "frame_skip": COURSE_FRAME_SKIP,
     **NO_SHAPING,
-    "total_steps": 250 * Progress.total_episodes,
+    "total_steps": math.ceil(1000 / COURSE_FRAME_SKIP) * Progress.total_episodes,
+    "n_steps": 1,
     "optimizer": "adam",
     "anneal_fraction": 0.0,
     "priority": 0.0,

@@ -1,31 +1,31 @@
-"""The settings that all tasks share, their precedence, and the methods that a task implements."""
+"""The settings that all tasks share, and the methods that a task implements."""
 
 import dataclasses
-import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 from torch import nn
 
 from dueling_toolkit.agents.networks import make_dueling_network
-from dueling_toolkit.checkpoints.reader import read_checkpoint
-from dueling_toolkit.checkpoints.records import Checkpoint, InactiveSetting, SettingValues
-from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
+from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
+from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.processes import MAX_WORKERS
 from dueling_toolkit.common.system import CORE_COUNT, DEFAULT_CORE_COUNT, has_native_bf16, select_device
 from dueling_toolkit.envs.seeds import MAX_ENVS, MAX_SCORING_SEED
-from dueling_toolkit.tasks.fields import MAX_INTEGER, define_setting, get_field_specs, validate_setting
+from dueling_toolkit.tasks.fields import (
+    MAX_INTEGER,
+    DefaultFloat,
+    DefaultInt,
+    define_setting,
+    get_field_specs,
+    mark_default,
+    validate_setting,
+)
+from dueling_toolkit.tasks.precedence import EffectiveValue, check_names, resolve_settings
 
-HARDWARE_SETTINGS = ("workers", "threads", "device")
-MACHINE_SETTINGS = (*HARDWARE_SETTINGS, "tensorboard")  # they do not define what a run learns
-FINE_TUNING_LEARNING_RATE = 2e-4
-# Each setting's alternative and the value that disables it. An explicit setting disables a default alternative.
-ALTERNATIVES = {"total_steps": "total_episodes", "epsilon_decay": "epsilon_drop"}
-ALTERNATIVES |= {second: first for first, second in ALTERNATIVES.items()}
-DISABLED_VALUES = {"total_steps": MAX_INTEGER, "total_episodes": 0, "epsilon_decay": 1.0, "epsilon_drop": 0.0}
 # The setting that each parameter of Agent receives.
 AGENT_PARAMETERS = {
     "double_q": "double_q",
@@ -35,20 +35,12 @@ AGENT_PARAMETERS = {
     "epsilon_min": "end_e",
     "capacity": "buffer_size",
     "lr": "learning_rate",
-    "n_steps": "n_steps",
     "epsilon_drop": "epsilon_drop",
     "huber_delta": "huber_delta",
     "max_grad_norm": "max_grad_norm",
 }
 
 type EpisodeResult = dict[str, Any]  # "seed", "score" and the keys of Settings.get_episode_outcome
-
-
-class EffectiveValue(NamedTuple):
-    """The value that runs instead of a setting's own, and why."""
-
-    effective: Any
-    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +52,15 @@ class Settings:
     scoring_episodes: ClassVar[int] = 100
     summary_columns: ClassVar[tuple[str, ...]] = ()  # the keys of summarize_episodes that a table shows
     steps_envs_in_thread: ClassVar[bool] = True  # a gain only if stepping releases the GIL for most of its time
-    explicit_names: ClassVar[frozenset[str]] = frozenset()  # per instance: the settings that the user passed
+    selector: ClassVar[str] = ""  # the setting whose flag selects this task
 
     seed: int = define_setting(
         0, "the run's seed; with --evaluate or --watch, the first episode's", 0, MAX_SCORING_SEED
     )
-    total_steps: int = define_setting(500_000, "environment steps to train for", 1, aliases=("--total-timesteps",))
-    total_episodes: int = define_setting(0, "episodes to train for; 0 is no limit")
+    total_steps: int = define_setting(
+        500_000, "steps to train for", 1, aliases=("--total-timesteps",), alternative=("total_episodes", MAX_INTEGER)
+    )
+    total_episodes: int = define_setting(0, "episodes to train for; 0 is no limit", alternative=("total_steps", 0))
     init_from: str = define_setting("", "fine-tune this checkpoint, starting from its weights and settings")
     double_q: bool = define_setting(True, "Double DQN: the online network selects the next action")
     dueling: bool = define_setting(True, "value and advantage streams, instead of one stream twice as wide")
@@ -91,8 +85,8 @@ class Settings:
     learning_starts: int = define_setting(2000, "transitions collected before the first update", 1)
     start_e: float = define_setting(1.0, "initial epsilon, the probability of a random action", 0, 1)
     end_e: float = define_setting(0.01, "minimum epsilon", 0, 1)
-    epsilon_decay: float = define_setting(1.0, "exponential epsilon decay: the factor per step", 0, 1)
-    epsilon_drop: float = define_setting(5e-5, "linear epsilon decay: the decrement per step", 0, 1)
+    epsilon_decay: float = define_setting(1.0, "epsilon's factor per step", 0, 1, alternative=("epsilon_drop", 1.0))
+    epsilon_drop: float = define_setting(5e-5, "epsilon's decrement per step", 0, 1, alternative=("epsilon_decay", 0.0))
     weight_average: float = define_setting(0.99, "EMA decay per update of the saved policy's weights", 0, 0.9999)
     num_envs: int = define_setting(32, "environments stepped as one batch", 1, MAX_ENVS)
     log_every: int = define_setting(10_000, "steps between rows of metrics.csv", 1)
@@ -107,74 +101,33 @@ class Settings:
     bf16: bool = define_setting(False, "train in bfloat16, which needs hardware support")
     tensorboard: bool = define_setting(False, "also write TensorBoard logs to the run directory")
 
-    def __new__(cls, *arguments: Any, **values: Any) -> Self:
-        settings = super().__new__(cls)
-        if len(values) < len(dataclasses.fields(cls)):  # dataclasses.replace passes every field
-            object.__setattr__(settings, "explicit_names", frozenset(values))
-        return settings
+    def __init_subclass__(cls) -> None:
+        for name, spec in get_field_specs(Settings).items():
+            if spec.alternative and name in vars(cls):
+                setattr(cls, name, mark_default(vars(cls)[name]))
 
     def __post_init__(self) -> None:
-        for name, spec in get_field_specs(type(self)).items():
+        specs, values = get_field_specs(type(self)), vars(self)
+        default_names = {name for name in specs if isinstance(values[name], DefaultInt | DefaultFloat)}
+        for name, spec in specs.items():
             if vars(type(self)).get(name, spec.default) != spec.default:
                 raise UsageError(f"a new default for {name} needs a type annotation and @dataclass(frozen=True)")
-            object.__setattr__(self, name, validate_setting(name, getattr(self, name), spec))
-        for name, alternative in ALTERNATIVES.items():
-            is_requested = name in self.explicit_names and getattr(self, name) != DISABLED_VALUES[name]
-            if is_requested and alternative not in self.explicit_names:
-                object.__setattr__(self, alternative, DISABLED_VALUES[alternative])
-        self.resolve_inactive(self.find_inactive_settings())
+            value = validate_setting(name, values[name], spec)
+            values[name] = mark_default(value) if name in default_names else value
+        for name in default_names:
+            other, disabled_value = specs[name].alternative or (name, None)
+            if other not in default_names and values[other] != specs[other].alternative[1]:
+                values[name] = disabled_value
 
     @classmethod
     def create(cls, preset: str | None = None, **overrides: Any) -> Self:
-        return cls.resolve(overrides, preset)
-
-    @classmethod
-    def resolve(
-        cls,
-        overrides: SettingValues,
-        preset: str | None = None,
-        saved: SettingValues | None = None,
-        grid_names: Collection[str] = (),
-    ) -> Self:
-        """Combine all sources of settings. From lowest precedence to highest:
-
-        1. the class's defaults;
-        2. `saved` (from --config or --resume), or else `preset`, or else the settings of `init_from`.
-           An inherited preset does not replace a default that a subclass redefines;
-        3. for `init_from`, the minimum epsilon and a reduced learning rate;
-        4. `overrides`, the explicit settings.
-
-        The overrides in `grid_names` cannot change the preset, so a study's variants differ only in those.
-        """
-        if preset and preset not in cls.presets:
-            raise UsageError(f"--preset must be one of {', '.join(cls.presets)}, not {preset!r}")
-        overrides = cls.expand_aliases(overrides, preset)
-        shared_overrides = {name: value for name, value in overrides.items() if name not in grid_names}
-        values = cls.get_preset_values(preset or "fast", shared_overrides) if saved is None else saved
-        if path := overrides.get("init_from"):
-            checkpoint = read_checkpoint(path)
-            with prefix_errors(path):
-                source = cls.from_checkpoint(checkpoint)
-            if saved is None and not preset:
-                values = source.get_values(excluded_names=("seed", *MACHINE_SETTINGS))
-            base = cls.from_values(values)
-            learning_rate = min(base.learning_rate, FINE_TUNING_LEARNING_RATE)
-            values = values | {"start_e": overrides.get("end_e", base.end_e), "learning_rate": learning_rate}
-        return cls.from_values(values | overrides, explicit_names=overrides.keys())
-
-    @classmethod
-    def from_values(cls, values: SettingValues, explicit_names: Collection[str] = ()) -> Self:
-        if unknown := values.keys() - get_field_specs(cls).keys():
-            raise UsageError(f"{cls.__name__} has no setting {', '.join(sorted(map(repr, unknown)))}")
-        settings = object.__new__(cls)
-        object.__setattr__(settings, "explicit_names", frozenset(explicit_names))
-        cls.__init__(settings, **values)
-        return settings
+        return resolve_settings(cls, overrides, preset)
 
     @classmethod
     def from_dict(cls, values: SettingValues) -> Self:
         """Invert `to_dict`."""
-        return cls.from_values(values)
+        check_names(cls, values)
+        return cls(**values)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -188,14 +141,7 @@ class Settings:
 
     @classmethod
     def get_preset_values(cls, preset: str, overrides: SettingValues) -> SettingValues:
-        return cls.omit_redefined(cls.presets[preset])
-
-    @classmethod
-    def omit_redefined(cls, values: SettingValues) -> SettingValues:
-        """Drop the settings whose default a subclass has redefined since `presets` was defined."""
-        subclasses = itertools.takewhile(lambda base: "presets" not in vars(base), cls.__mro__)
-        redefined_names = {name for subclass in subclasses for name in vars(subclass)}
-        return {name: value for name, value in values.items() if name not in redefined_names}
+        return cls.presets[preset]
 
     @classmethod
     def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
@@ -209,38 +155,19 @@ class Settings:
     def get_values(self, excluded_names: Collection[str] = ()) -> SettingValues:
         return {name: getattr(self, name) for name in get_field_specs(type(self)) if name not in excluded_names}
 
-    def with_values(self, **values: Any) -> Self:
-        """Like dataclasses.replace, but keep the record of which settings are explicit."""
-        return self.from_values(self.get_values() | values, self.explicit_names)
-
     def to_dict(self) -> SettingValues:
         """Return plain values, which both JSON and `weights_only` loading accept."""
         return json.loads(json.dumps(self.get_values(), default=lambda array: array.tolist()))
 
     def find_inactive_settings(self) -> dict[str, EffectiveValue]:
-        """Return the settings that other settings make inactive."""
+        """Return the settings that other settings or the hardware make inactive."""
         effective_values = {}
         if not self.dueling:
             effective_values["advantage"] = EffectiveValue("mean", "--no-dueling has no advantage stream")
             effective_values["rescale_gradient"] = EffectiveValue(False, "--no-dueling has only one stream")
-        if self.target_network_frequency < self.num_envs:
-            reason = f"the target network syncs at most once per --num-envs ({self.num_envs}) steps"
-            effective_values["target_network_frequency"] = EffectiveValue(self.num_envs, reason)
+        if self.bf16 and not self.uses_bf16():
+            effective_values["bf16"] = EffectiveValue(False, "this device has no native bfloat16")
         return effective_values
-
-    def resolve_inactive(self, effective_values: Mapping[str, EffectiveValue]) -> dict[str, InactiveSetting]:
-        """Return the values that change a default, and raise UsageError for one that changes an explicit setting."""
-        inactive = {}
-        for name, (effective, reason) in effective_values.items():
-            requested = getattr(self, name, effective)
-            if requested == effective:
-                continue
-            if name in self.explicit_names:
-                flag = format_flag(name if requested is not False else f"no_{name}")
-                request = flag if isinstance(requested, bool) else f"{flag} {requested}"
-                raise UsageError(f"{request} would have no effect: {reason}")
-            inactive[name] = InactiveSetting(requested=requested, effective=effective, reason=reason)
-        return inactive
 
     def uses_bf16(self) -> bool:
         return self.bf16 and has_native_bf16(select_device(self.device))
@@ -261,11 +188,6 @@ class Settings:
     def preprocess(self, states: np.ndarray) -> np.ndarray:
         """Convert a batch of `make_env`'s states to the network's input."""
         return states
-
-    @property
-    def controls(self) -> np.ndarray:
-        """The base environment's action for each of the policy's, or an empty array if they are the same."""
-        return np.empty(0)
 
     def get_agent_kwargs(self) -> dict[str, Any]:
         return {}

@@ -4,14 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from dueling_carracing import Agent, check_finite
-from dueling_toolkit.agents.compatibility import compute_fingerprint, get_layer_types
+from dueling_carracing import Agent
+from dueling_toolkit.agents.compatibility import compute_probe_q_values
+from dueling_toolkit.agents.networks import copy_to_cpu
+from dueling_toolkit.agents.provenance import describe_code
 from dueling_toolkit.checkpoints.agent_state import encode_state
 from dueling_toolkit.checkpoints.config import encode_config
 from dueling_toolkit.checkpoints.reader import encode_checkpoint
 from dueling_toolkit.checkpoints.records import FORMAT, Header, InactiveSetting
 from dueling_toolkit.common.console import print_warning
-from dueling_toolkit.tasks.construction import make_cpu_network
+from dueling_toolkit.common.errors import check_finite
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run_directory import RunDirectory
 
@@ -25,8 +27,8 @@ class CheckpointWriter:
             settings=settings.to_dict(),
             settings_class=type(settings).__name__,
             agent_class=type(agent).__name__,
+            code=describe_code(type(settings), type(agent)),
         )
-        self.fingerprint = compute_fingerprint(make_cpu_network(settings, type(agent)), agent.buffer.shape)
         self.omitted_attributes: set[str] = set()
 
     def write_config(self, inactive: dict[str, InactiveSetting]) -> None:
@@ -36,7 +38,8 @@ class CheckpointWriter:
         """Raise FloatingPointError, and keep the previous file, if a weight is not finite."""
         for parameter_name, parameter in (*network.named_parameters(), *self.agent.updating_net.named_parameters()):
             check_finite(parameter, parameter_name)
-        policy = {"driver": network.state_dict(), "layers": get_layer_types(network), "fingerprint": self.fingerprint}
+        probe_q_values = compute_probe_q_values(copy_to_cpu(network), self.agent.buffer.shape)
+        policy = {"driver": network.state_dict(), "probe_q_values": probe_q_values}
         checkpoint: Any = {**self.header, "step": step, **policy, **contents}
         self.directory.write(name, encode_checkpoint(checkpoint))
 

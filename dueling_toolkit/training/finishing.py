@@ -3,9 +3,11 @@
 import contextlib
 from pathlib import Path
 
+from dueling_toolkit.agents.networks import copy_to_cpu
+from dueling_toolkit.checkpoints.reader import read_checkpoint
 from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.files import encode_json
-from dueling_toolkit.evaluation.policy import Policy, load_policy
+from dueling_toolkit.evaluation.policy import Policy
 from dueling_toolkit.evaluation.scoring import evaluate
 from dueling_toolkit.reporting.curves import make_curves_figure
 from dueling_toolkit.reporting.figures import encode_figure
@@ -20,7 +22,8 @@ def write_score(run: Run) -> Policy:
     """Score best.pt, write score.json, and return the policy."""
     settings, directory = run.settings, run.directory
     with directory.lock():
-        policy = load_policy(directory.path / "best.pt", type(settings), type(run.agent))
+        policy = Policy(settings, copy_to_cpu(run.average.network))
+        policy.network.load_state_dict(read_checkpoint(directory.path / "best.pt")["driver"])
         report = evaluate(policy, settings.final_episodes, worker_count=settings.workers)
         directory.write("score.json", encode_json({"checkpoint": "best.pt", **report}))
         print_status(format_report(report, settings))

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from dueling_carracing import Agent
+from dueling_toolkit.checkpoints.records import CodeRecord
 from dueling_toolkit.common.files import write_atomically
 from dueling_toolkit.common.processes import create_process_pool
 from dueling_toolkit.common.signals import interrupt_on_signals
 from dueling_toolkit.common.user_code import ScriptSource
-from dueling_toolkit.tasks.settings import MACHINE_SETTINGS, Settings
+from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run import Run
 
 LOG_NAME = ".log.txt"  # hidden, since a new run needs an empty directory
@@ -42,8 +44,19 @@ def interrupt_on_stop_file(directory: Path, is_done: threading.Event) -> None:
             _thread.interrupt_main(signal.SIGTERM)
 
 
+def run_job_function(directory: Path, job_function: JobFunction, variant: Variant, code: CodeRecord) -> None:
+    settings, agent_class = variant
+    if (directory / "last.pt").exists():
+        machine_values = {name: getattr(settings, name) for name in MACHINE_SETTINGS}
+        run = Run.resume(directory, type(settings), agent_class, **machine_values)
+    else:
+        run = Run(settings, directory, agent_class)
+    run.writer.header["code"] = code  # this process has copies of the classes, and not their files
+    job_function(run)
+
+
 def execute_job(directory: Path, payload: bytes) -> str:
-    """In the worker: execute a pickled (JobFunction, Variant). Return the error, or "" on success."""
+    """In the worker: execute a job that run_sweep pickled. Return the error, or "" on success."""
     is_done = threading.Event()
     with (
         (directory / LOG_NAME).open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log,
@@ -53,12 +66,7 @@ def execute_job(directory: Path, payload: bytes) -> str:
         try:
             with interrupt_on_signals():
                 threading.Thread(target=interrupt_on_stop_file, args=[directory, is_done], daemon=True).start()
-                job_function, (settings, agent_class) = cloudpickle.loads(payload)
-                if (directory / "last.pt").exists():
-                    machine_values = {name: getattr(settings, name) for name in MACHINE_SETTINGS}
-                    job_function(Run.resume(directory, type(settings), agent_class, **machine_values))
-                else:
-                    job_function(Run(settings, directory, agent_class))
+                run_job_function(directory, *cloudpickle.loads(payload))
         except BaseException as error:
             traceback.print_exc()
             return f"{type(error).__name__}: {error}"
@@ -109,7 +117,7 @@ def write_files(directory: Path, files: Files) -> None:
 
 
 def run_remote_job(files: Files, script: tuple[str, bytes], payload: bytes, stop_name: str) -> tuple[str, Files]:
-    """Execute a job on a Dask worker, which shares no disk with the client: the run's files travel both ways."""
+    """Execute a job on a Dask worker, which shares no disk with the client: the run's files are copied both ways."""
     from distributed import Event
 
     multiprocessing.current_process().daemon = False  # Dask's workers are daemons, which may not start processes

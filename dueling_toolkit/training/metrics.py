@@ -40,12 +40,8 @@ class MetricsLog:
             from torch.utils.tensorboard import SummaryWriter
 
             self.summary_writer = SummaryWriter(str(self.directory.path), purge_step=step + 1)
-        with contextlib.closing(self):
+        with self.summary_writer or contextlib.nullcontext():
             yield
-
-    def close(self) -> None:
-        if self.summary_writer:
-            self.summary_writer.close()
 
     def record(self, name: str, value: float) -> None:
         self.pending_metrics[name].append(value)

@@ -9,10 +9,10 @@ from dueling_toolkit.checkpoints.config import read_config
 from dueling_toolkit.checkpoints.reader import is_torch_file, read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, InactiveSetting, SettingValues
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
-from dueling_toolkit.tasks.registry import check_agent_class, find_settings_class
-from dueling_toolkit.tasks.settings import MACHINE_SETTINGS, Settings
+from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS, resolve_settings
+from dueling_toolkit.tasks.registry import check_agent_class, load_settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run_directory import RunDirectory
-from dueling_toolkit.training.session import OBSERVED_SETTINGS
 
 LIMIT_SETTINGS = ("total_steps", "total_episodes")
 RESUME_SETTINGS = (*LIMIT_SETTINGS, "buffer_size", *MACHINE_SETTINGS)
@@ -24,11 +24,11 @@ class ResumeState(NamedTuple):
     checkpoint: Checkpoint
     settings: Settings
     saved_settings: Settings
-    inactive: dict[str, InactiveSetting]  # the OBSERVED_SETTINGS that config.json records as inactive
+    inactive: dict[str, InactiveSetting]  # as config.json records them
 
 
 def get_limits(settings: Settings) -> list[int]:
-    return [settings.total_steps, settings.total_episodes]
+    return [int(settings.total_steps), int(settings.total_episodes)]
 
 
 def find_resume_checkpoint(path: str | Path) -> Path:
@@ -70,16 +70,15 @@ def load_resume_state(
         if "training" not in checkpoint:
             raise UsageError("it holds only a policy; to train it further, use --init-from")
         check_agent_class(checkpoint, agent_class)
-        saved = find_settings_class(checkpoint, settings_class).from_checkpoint(checkpoint)
+        saved = load_settings(checkpoint, settings_class)
     changed_overrides = {name: value for name, value in overrides.items() if value != getattr(saved, name)}
     if changed_overrides.keys() & set(LIMIT_SETTINGS):  # an unchanged limit beside a changed one is still explicit
         changed_overrides = overrides
-    settings = saved.resolve(changed_overrides, saved=saved.get_values())
+    settings = resolve_settings(type(saved), changed_overrides, saved=saved.get_values())
     configured = checkpoint["settings"]
     if path.name != "last.pt":  # config.json belongs to last.pt
         with contextlib.suppress(UsageError):
             configured = read_checkpoint(path.with_name("last.pt"))["settings"]
     reject_config_edits(directory.path, saved.to_dict() | configured, settings.to_dict())
-    recorded = read_config(directory.path)["inactive"] if (directory.path / "config.json").exists() else {}
-    inactive = {name: entry for name, entry in recorded.items() if name in OBSERVED_SETTINGS}
+    inactive = read_config(directory.path)["inactive"] if (directory.path / "config.json").exists() else {}
     return ResumeState(directory, path, checkpoint, settings, saved, inactive)

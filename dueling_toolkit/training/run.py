@@ -1,8 +1,6 @@
 """Run: the script's Progress, with settings, validation and a directory."""
 
-import concurrent.futures
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -12,20 +10,22 @@ from typing import Any, Self
 import gymnasium as gym
 from tqdm import tqdm
 
-from dueling_carracing import Agent, Progress, StepResult
-from dueling_toolkit.agents.compatibility import check_fingerprint, load_policy_weights
+from dueling_carracing import Agent, Progress
+from dueling_toolkit.agents.compatibility import load_policy_weights
+from dueling_toolkit.agents.networks import copy_to_cpu
 from dueling_toolkit.checkpoints.agent_state import decode_value
 from dueling_toolkit.checkpoints.migrations import CONVERGED_EMA_UPDATES
 from dueling_toolkit.checkpoints.reader import read_checkpoint
-from dueling_toolkit.checkpoints.records import MetricsRow, TrainingState
+from dueling_toolkit.checkpoints.records import InactiveSetting, MetricsRow, TrainingState
 from dueling_toolkit.common.console import print_status, warn_on_error
 from dueling_toolkit.common.errors import UsageError, prefix_errors
-from dueling_toolkit.common.signals import interrupt_on_signals
+from dueling_toolkit.common.signals import check_interrupt, defer_interrupts, interrupt_on_signals
 from dueling_toolkit.envs.seeds import get_training_seed
+from dueling_toolkit.envs.wrappers import BackgroundStep
 from dueling_toolkit.evaluation.rollouts import get_scores, measure_value_bias, run_greedy_episodes
-from dueling_toolkit.tasks.construction import find_agent_values, make_agent
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.fields import MAX_INTEGER
-from dueling_toolkit.tasks.racing import Racing
+from dueling_toolkit.tasks.precedence import get_inactive_settings
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training import session
 from dueling_toolkit.training.averaging import WeightAverage
@@ -33,7 +33,7 @@ from dueling_toolkit.training.checkpointing import CheckpointWriter
 from dueling_toolkit.training.fine_tuning import load_initial_weights
 from dueling_toolkit.training.metrics import MetricsLog, format_metrics
 from dueling_toolkit.training.resuming import ResumeState, get_limits, load_resume_state
-from dueling_toolkit.training.run_directory import RunDirectory
+from dueling_toolkit.training.run_directory import DirectoryMovedError, RunDirectory
 from dueling_toolkit.training.schedule import WARMUP_UPDATES, LearningRateSchedule
 from dueling_toolkit.training.selection import RETEST_FACTOR, BestPolicySelector
 from dueling_toolkit.training.summary import format_inactive, format_run_summary
@@ -61,12 +61,10 @@ class Run(Progress):
             session.check_run_length(settings)
         self.log = MetricsLog(self.directory, settings.tensorboard)
         super().__init__(make_agent(settings, agent_class))
-        self.batch_size, self.learning_starts = settings.batch_size, settings.learning_starts
+        self.batch_size, self.learning_starts = settings.batch_size, session.get_learning_starts(settings)
         self.train_frequency = settings.train_frequency
         self.target_network_frequency = settings.target_network_frequency
-        self.inactive = settings.resolve_inactive(
-            find_agent_values(settings, self.agent) | settings.find_inactive_settings()
-        )
+        self.inactive = get_inactive_settings(settings)
         self.writer = CheckpointWriter(self.directory, settings, self.agent)
         self.average = WeightAverage(self.agent.updating_net, settings.weight_average)
         self.schedule = LearningRateSchedule(settings.anneal_fraction)
@@ -79,7 +77,7 @@ class Run(Progress):
         if resume_state:
             self.restore(resume_state)
         elif settings.init_from:
-            weights = load_initial_weights(settings, agent_class)
+            weights = load_initial_weights(settings, self.agent)
             for network in (self.average.network, self.agent.updating_net, self.agent.frozen_net):
                 network.load_state_dict(weights)
             self.average.update_count, self.schedule.remaining_warmup_updates = CONVERGED_EMA_UPDATES, WARMUP_UPDATES
@@ -88,7 +86,7 @@ class Run(Progress):
     def resume(
         cls,
         path: str | Path,
-        settings_class: type[Settings] = Racing,
+        settings_class: type[Settings] = Settings,
         agent_class: type[Agent] = Agent,
         **overrides: Any,
     ) -> Self:
@@ -99,20 +97,20 @@ class Run(Progress):
     def restore(self, resume_state: ResumeState) -> None:
         settings, checkpoint, state = self.settings, resume_state.checkpoint, resume_state.checkpoint["training"]
         with prefix_errors(resume_state.path):
-            load_policy_weights(self.average.network, checkpoint)
-            check_fingerprint(checkpoint, self.writer.fingerprint)
+            load_policy_weights(copy_to_cpu(self.average.network), checkpoint, self.agent.buffer.shape)
+        self.average.network.load_state_dict(checkpoint["driver"])
         self.agent.load_state_dict(decode_value(state["agent"], self.agent.state_dict()))
         self.step = self.previous_step = checkpoint["step"]
         self.episodes, self.updates, self.seconds = state["episodes"], state["updates"], state["seconds"]
         self.log.rows, self.previous_limits = state["rows"], state["previous_limits"]
         self.average.update_count, self.schedule.remaining_warmup_updates = state["ema_updates"], state["warm_up"]
-        min_prefill_steps = min(self.step, settings.learning_starts)
+        min_prefill_steps = min(self.step, self.learning_starts)
         self.prefill_steps = max(self.prefill_steps, min(self.step, settings.buffer_size) // 10, min_prefill_steps)
         with contextlib.suppress(UsageError):  # if best.pt is missing or corrupt, the next validation rewrites it
             best = read_checkpoint(self.directory.path / "best.pt")
             self.selector.best_score_threshold = best.get("to_beat", -math.inf)
             self.selector.best_weights = best["driver"]
-        if self.is_finished():  # no update follows to detect the unused settings again
+        if self.is_finished():  # no update follows, so the earlier record stands
             self.inactive = resume_state.inactive | self.inactive
         if get_limits(settings) != get_limits(resume_state.saved_settings):
             if self.is_finished() and settings.total_steps not in (steps for steps, _ in self.previous_limits):
@@ -127,54 +125,49 @@ class Run(Progress):
     def open_session(self) -> Iterator[gym.vector.VectorEnv]:
         """Lock the directory, yield the training environments, and save last.pt however the loop ends."""
         settings = self.settings
-        with self.directory.lock(), interrupt_on_signals(), contextlib.ExitStack() as cleanup:
+        with self.directory.lock(), interrupt_on_signals(), defer_interrupts(), contextlib.ExitStack() as cleanup:
             cleanup.enter_context(session.translate_training_errors(self))
-            envs = cleanup.enter_context(contextlib.closing(settings.make_envs("train", settings.num_envs)))
-            self.env_executor = cleanup.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+            envs = settings.make_envs("train", settings.num_envs)
+            envs = BackgroundStep(envs) if settings.workers and settings.steps_envs_in_thread else envs
+            cleanup.callback(envs.close)
             self.start_time, self.initial_epsilon = time.monotonic() - self.seconds, self.agent.epsilon
-            self.env_seed, self.first_update = get_training_seed(settings.seed, self.step), self.updates + 1
+            self.env_seed, self.initial_updates = get_training_seed(settings.seed, self.step), self.updates
             self.initialize_directory()
+            cleanup.enter_context(self.save_on_error())
             cleanup.enter_context(self.log.open(self.step))
             cleanup.enter_context(session.clip_custom_updates(self.agent))
             cleanup.enter_context(self.schedule.apply_to(self.agent))
-            print_status(
-                f"{self.directory.path}: " + "\n".join(format_run_summary(settings, self.agent, self.inactive))
-            )
+            summary = format_run_summary(settings, self.agent, self.writer.header["code"])
+            print_status(f"{self.directory.path}: " + "\n".join(summary + format_inactive(self.inactive)))
             if self.prefill_steps and not self.is_finished():
                 print_status(f"first filling the replay memory with {self.prefill_steps:,} uncounted steps")
             total = None if settings.total_steps == MAX_INTEGER else max(settings.total_steps, self.step)
             self.progress_bar = cleanup.enter_context(tqdm(total=total, initial=self.step, unit="step", disable=None))
             session.configure_process(settings, self.step)
-            try:
-                if settings.init_from and not self.log.rows:  # the starting policy is the first best.pt
-                    self.add_row(self.validate())
-                yield envs
-                self.finalize_training()
-            except BaseException as error:
-                if isinstance(error, session.UntrainedRunError):
-                    self.log.close()  # TensorBoard's thread must stop before its file is deleted
-                    self.directory.discard_run()
-                if not (isinstance(error, FloatingPointError) or self.directory.is_new):
-                    self.save()
-                raise
+            if settings.init_from and not self.log.rows:  # the starting policy is the first best.pt
+                self.add_row(self.validate())
+            yield envs
+            self.finalize_training()
 
-    def initialize_directory(self) -> None:
-        directory, is_new = self.directory, self.directory.is_new
-        directory.delete_temporary_files()
-        if self.resumed_path and self.resumed_path.name != "last.pt":
-            session.preserve_last_checkpoint(directory)
+    @contextlib.contextmanager
+    def save_on_error(self) -> Iterator[None]:
+        """If a new run fails before its first update, delete its files instead, so that the directory can be reused."""
         try:
-            self.save()
-            self.writer.write_config(self.inactive)
-        except OSError:
-            if is_new:  # leave the directory empty, so that the same command works once the cause is fixed
-                directory.delete("last.pt")
+            yield
+        except BaseException as error:
+            if not (self.updates or self.resumed_path or isinstance(error, KeyboardInterrupt | DirectoryMovedError)):
+                self.directory.discard_run()
+            elif not (isinstance(error, FloatingPointError) or self.directory.is_new):
+                self.save()
             raise
 
-    def start_step(self, envs: gym.vector.VectorEnv, action: Any) -> Callable[[], StepResult]:
-        if self.settings.workers and self.settings.steps_envs_in_thread:
-            return self.env_executor.submit(envs.step, action).result
-        return functools.partial(envs.step, action)
+    def initialize_directory(self) -> None:
+        self.directory.delete_temporary_files()
+        if self.resumed_path and self.resumed_path.name != "last.pt":
+            session.preserve_last_checkpoint(self.directory)
+        with self.save_on_error() if self.directory.is_new else contextlib.nullcontext():
+            self.save()
+            self.writer.write_config(self.inactive)
 
     def get_progress(self) -> float:
         """Return the fraction of the nearer limit that the run has reached."""
@@ -192,20 +185,9 @@ class Run(Progress):
         self.average.update(self.agent.updating_net)
         self.log.record("td_loss", float(loss))
         self.log.record_agent_metrics(self.agent.metrics)
-        if self.updates == self.first_update:
-            self.report_unused_settings()
-
-    def report_unused_settings(self) -> None:
-        try:
-            unused = self.settings.resolve_inactive(session.find_unused_settings(self.agent, self.initial_epsilon))
-        except UsageError as error:  # only a new run has these settings as explicit ones
-            raise session.UntrainedRunError(str(error)) from None
-        if unused := {name: entry for name, entry in unused.items() if name not in self.inactive}:
-            self.inactive |= unused
-            self.writer.write_config(self.inactive)
-            print_status("\n".join(format_inactive(unused)))
 
     def record_step(self, info: dict[str, Any]) -> None:
+        check_interrupt()
         self.previous_step, previous_progress = self.step, self.get_progress()
         self.log.record_agent_metrics(self.agent.metrics)
         if self.agent.buffer.count <= self.prefill_steps:
@@ -222,13 +204,17 @@ class Run(Progress):
         if self.on_step:
             self.on_step(self)
 
+    def is_due(self, period: int) -> bool:
+        """Return whether the latest batch of steps passed a multiple of `period`."""
+        return self.step // period > self.previous_step // period
+
     def run_periodic_tasks(self, previous_progress: float) -> None:
         if self.settings.eval_freq:
-            is_validation_due = self.count_elapsed_periods(self.settings.eval_freq) > 0
+            is_validation_due = self.is_due(self.settings.eval_freq)
         else:
             previous_count = int(DEFAULT_VALIDATION_COUNT * previous_progress)
             is_validation_due = int(DEFAULT_VALIDATION_COUNT * self.get_progress()) > previous_count
-        if is_validation_due or self.count_elapsed_periods(self.settings.log_every):
+        if is_validation_due or self.is_due(self.settings.log_every):
             self.directory.check_location()
             self.add_row(self.validate() if is_validation_due else {})
         if time.monotonic() - self.start_time - self.seconds > SAVE_INTERVAL_SECONDS:
@@ -238,10 +224,16 @@ class Run(Progress):
 
     def finalize_training(self) -> None:
         if not self.updates:
-            raise session.UntrainedRunError(
-                f"the run ended at step {self.step}, before its first update, and saved nothing; "
+            raise UsageError(
+                f"the run ended at step {self.step}, before its first update; "
                 "start it again with a lower --learning-starts or a higher --total-episodes"
             )
+        memory, alpha = self.agent.buffer, self.settings.priority
+        if alpha and self.updates > self.initial_updates and not getattr(memory, "has_td_errors", False):
+            reason = "update_net made no call of buffer.update_priorities, so replay was uniform"
+            self.inactive["priority"] = entry = InactiveSetting(requested=alpha, effective=0.0, reason=reason)
+            self.writer.write_config(self.inactive)
+            print_status(format_inactive({"priority": entry})[0])
         if not self.log.rows or self.log.rows[-1]["step"] != self.step or self.log.rows[-1]["validation_score"] is None:
             self.add_row(self.validate())
         elif not self.selector.best_weights:
@@ -275,7 +267,7 @@ class Run(Progress):
 
     def save(self) -> None:
         self.seconds = time.monotonic() - self.start_time
-        self.schedule.restore_learning_rates()  # an interrupt can arrive during optimizer.step
+        self.schedule.restore_learning_rates()  # optimizer.step can have raised
         state = TrainingState(
             agent=self.writer.encode_agent(),
             seconds=self.seconds,

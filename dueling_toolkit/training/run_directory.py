@@ -79,7 +79,7 @@ class RunDirectory:
         except OSError:
             self.check_location()
             raise
-        finally:  # KeyboardInterrupt can follow the rename
+        finally:
             if name == "last.pt":
                 self.checkpoint_signature = get_file_signature(self.get_locked_path(name), self.directory_fd)
                 self.is_new = self.checkpoint_signature is None

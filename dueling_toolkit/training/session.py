@@ -14,22 +14,20 @@ from torch import nn
 from dueling_carracing import Agent, Progress
 from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.errors import DivergenceError, UsageError, is_out_of_memory
-from dueling_toolkit.tasks.settings import EffectiveValue, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run_directory import RunDirectory
 
-OBSERVED_SETTINGS = ("priority", "epsilon_decay", "epsilon_drop", "end_e")  # those that find_unused_settings reports
 
-
-class UntrainedRunError(UsageError):
-    """The settings proved unusable by the first update, so the run's files are discarded."""
+def get_learning_starts(settings: Settings) -> int:
+    return max(settings.learning_starts, settings.n_steps * settings.num_envs)  # so that a transition is complete
 
 
 def check_run_length(settings: Settings) -> None:
-    first_update_step = math.ceil(settings.learning_starts / settings.train_frequency) * settings.train_frequency
+    first_update_step = math.ceil(get_learning_starts(settings) / settings.train_frequency) * settings.train_frequency
     if math.ceil(first_update_step / settings.num_envs) * settings.num_envs >= settings.total_steps:
         raise UsageError(
             f"--total-steps {settings.total_steps} would end before the first update, after step {first_update_step}; "
-            "raise it, or lower --learning-starts and --train-frequency"
+            "raise it, or lower --learning-starts, --train-frequency and --num-envs"
         )
 
 
@@ -69,23 +67,6 @@ def clip_custom_updates(agent: Agent) -> Iterator[None]:
     is_needed = agent.max_grad_norm and type(agent).update_net is not Agent.update_net
     with agent.optimizer.register_step_pre_hook(clip_gradient) if is_needed else contextlib.nullcontext():
         yield
-
-
-def find_unused_settings(agent: Agent, initial_epsilon: float) -> dict[str, EffectiveValue]:
-    """After the first update, return the settings that the agent's own methods have turned out to ignore."""
-    effective_values, agent_name = {}, type(agent).__name__
-    priorities = getattr(agent.buffer, "priorities", None)
-    if priorities and not getattr(priorities, "was_updated", True):
-        effective_values["priority"] = EffectiveValue(
-            0.0, f"{agent_name}.update_net reports no TD errors, so replay is uniform"
-        )
-        agent.buffer.priorities = None
-    should_decay = initial_epsilon > agent.epsilon_min and (agent.epsilon_decay < 1 or agent.epsilon_drop > 0)
-    if should_decay and agent.epsilon == initial_epsilon:
-        reason = f"{agent_name}.take_action does not decay epsilon"
-        effective_values |= {"epsilon_decay": EffectiveValue(1.0, reason), "epsilon_drop": EffectiveValue(0.0, reason)}
-        effective_values["end_e"] = EffectiveValue(None, reason)
-    return effective_values
 
 
 def preserve_last_checkpoint(directory: RunDirectory) -> None:

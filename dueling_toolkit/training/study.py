@@ -1,10 +1,11 @@
 """A study: variants on several seeds, summarised in a table, summary.csv and summary.png."""
 
-import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from dueling_toolkit.training.run import Run
 from dueling_toolkit.training.sweep import DEFAULT_JOB_COUNT, run_sweep
 
 MAX_RUNS = 10_000
+ONE_CORE = {"workers": 0, "threads": 1}
 
 
 def train_and_score(run: Run) -> None:
@@ -33,11 +35,12 @@ def format_run_name(label: str, seed: int) -> str:
     return re.sub(r"[^\w.=+-]+", "-", f"{label} seed{seed}").strip(".-")
 
 
-@dataclasses.dataclass
+@dataclass
 class Study:
     variants: Mapping[str, Settings | Variant]  # by label
     seeds: Sequence[int]
     directory: Path
+    explicit_names: Collection[str] = ()  # unless these name `workers` or `threads`, each run uses one core
 
     def get_run_directory(self, label: str, seed: int) -> Path:
         return self.directory / format_run_name(label, seed)
@@ -49,10 +52,11 @@ class Study:
         if (run_count := len(self.variants) * len(self.seeds)) > MAX_RUNS:
             raise UsageError(f"a study can have at most {MAX_RUNS:,} runs, not {run_count:,}")
         runs = {}
+        one_core: Any = {name: count for name, count in ONE_CORE.items() if name not in self.explicit_names}
         for seed in self.seeds:
             for label, variant in self.variants.items():
                 settings, agent_class = variant if isinstance(variant, Variant) else Variant(variant)
-                runs[format_run_name(label, seed)] = Variant(settings.with_values(seed=seed), agent_class)
+                runs[format_run_name(label, seed)] = Variant(replace(settings, seed=seed, **one_core), agent_class)
         if len({name.lower() for name in runs}) < run_count:
             raise UsageError("two runs would share a directory; remove any repeated seed or value")
         return run_sweep(job_function, runs, self.directory, job_count, scheduler)
@@ -86,10 +90,11 @@ def summarize_study(study: Study, grid_values: Mapping[str, CsvRow]) -> None:
         numbers = {"mean": mean, **dict(zip(("ci95_low", "ci95_high"), interval or (), strict=False))}
         numbers |= {f"seed_{seed}": score for seed, score in by_seed.items()}
         rows.append(
-            {"variant": label or "all", **grid_values[label]} | {name: round(x, 3) for name, x in numbers.items()}
+            {"variant": label or "all", **grid_values.get(label, {})}
+            | {name: round(x, 3) for name, x in numbers.items()}
         )
     print_table(("variant", "mean score", "95% interval", *(f"seed {seed}" for seed in study.seeds)), table)
-    grid_columns = next(iter(grid_values.values()))
+    grid_columns = next(iter(grid_values.values()), {})
     columns = ("variant", *grid_columns, "mean", "ci95_low", "ci95_high", *(f"seed_{seed}" for seed in study.seeds))
     write_csv(study.directory / "summary.csv", rows, columns, for_spreadsheet=True)
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import queue
 import sys
 import threading
@@ -12,15 +13,18 @@ from typing import Any
 
 import cloudpickle
 
+from dueling_toolkit.agents.provenance import describe_code
+from dueling_toolkit.agents.replay import estimate_buffer_bytes
 from dueling_toolkit.checkpoints.config import read_config
 from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.common.locks import lock_directory
 from dueling_toolkit.common.system import CORE_COUNT, get_memory_limit_bytes
 from dueling_toolkit.common.user_code import ScriptSource, capture_script
-from dueling_toolkit.tasks.construction import estimate_buffer_bytes, get_env_shapes
+from dueling_toolkit.tasks.construction import get_env_shapes
+from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS
 from dueling_toolkit.tasks.registry import check_agent_class
-from dueling_toolkit.tasks.settings import MACHINE_SETTINGS, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.jobs import LOG_NAME, Files, JobFunction, JobRunner, Variant, read_files, write_files
 from dueling_toolkit.training.session import check_run_length
 
@@ -131,14 +135,10 @@ def run_sweep(
         for directory in (output_directory / name, partial_directory):
             check_same_variant(directory, variants[name])
         if not (output_directory / name).exists():
-            one_core = {
-                key: value for key, value in (("workers", 0), ("threads", 1)) if key not in settings.explicit_names
-            }
-            payloads[partial_directory] = cloudpickle.dumps(
-                (job_function, (settings.with_values(**one_core), agent_class))
-            )
+            job = (job_function, variants[name], describe_code(type(settings), agent_class))
+            payloads[partial_directory] = cloudpickle.dumps(job)
     if not scheduler:  # this also builds each variant's environment, so an invalid one is rejected before any run
-        distinct_settings = {repr(settings.with_values(seed=0)): settings for settings, _ in variants.values()}
+        distinct_settings = {repr(dataclasses.replace(settings, seed=0)): settings for settings, _ in variants.values()}
         for settings in distinct_settings.values():
             job_count = limit_jobs_by_memory(job_count, settings)
     print(f"{len(runs) - len(payloads)} of {len(runs)} runs are already in {output_directory}", flush=True)

@@ -1,8 +1,10 @@
 """The batched simulator beside Gymnasium and EnvPool: its speed, and the scores that it gives."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import gymnasium as gym
 
@@ -71,9 +73,9 @@ def measure_agreement(context: Context) -> Iterator[CsvRow]:
     """Score each policy on the 100 scoring tracks, with each renderer."""
     paths = {"driver.pt": PRETRAINED, "pretrained/driver.pt": context.baseline_directory}
     for version, (name, directory) in zip(("current", "baseline"), paths.items(), strict=True):
-        policy = load_policy(directory / name)
+        policy: Any = load_policy(directory / name)
         row = {"version of driver.pt": version, "Gymnasium": round(score_checkpoint(directory / name)["mean"], 1)}
         for column, is_direct in (("simulator, full frames", False), ("simulator, direct glance", True)):
-            envs = policy.settings.with_values(direct_glance=is_direct).make_envs("validate", 100)
+            envs = dataclasses.replace(policy.settings, direct_glance=is_direct).make_envs("validate", 100)
             row[column] = round(float(get_scores(run_batch(envs, policy.network, 0)).mean()), 1)
         yield row

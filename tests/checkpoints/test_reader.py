@@ -54,7 +54,7 @@ INVALID_FILES = {
     "checkpoint has Tanh": lambda: save_to_bytes(
         (saved := load_checkpoint(PRETRAINED_POLICY)) | {"layers": dict.fromkeys(saved["layers"], "Tanh")}
     ),
-    "trained on 'Atari'": lambda: save_to_bytes(SAVED | {"task": "Atari"}),
+    "trained on 'Maze'": lambda: save_to_bytes(SAVED | {"task": "Maze"}),
 }
 
 

@@ -26,7 +26,6 @@ from tests.helpers import PRETRAINED_POLICY
         ("--no-dueling --advantage max", "--advantage max would have no effect"),
         ("--no-glance --mirror", "--mirror would have no effect"),
         ("--renderer stock --random-starts 1", "--random-starts 1.0 would have no effect"),
-        ("--target-network-frequency 1 --num-envs 16", "--target-network-frequency 1 would have no effect"),
         ("--resume nowhere", "No such file"),
         ("--resume nowhere --gamma 0.9", "--gamma cannot be used with --resume"),
         ("--resume POLICY", "use --init-from"),

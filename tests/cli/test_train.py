@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import sys
@@ -32,7 +33,7 @@ def skip_figures(monkeypatch):
 def resolve_flags(monkeypatch):
     def parse_and_resolve(*arguments):
         monkeypatch.setattr(sys, "argv", ["dueling_carracing.py", *map(str, arguments)])
-        return train_command.resolve_settings(parse_arguments(Racing, None))
+        return train_command.make_settings(parse_arguments(Racing, None))
 
     return parse_and_resolve
 
@@ -192,4 +193,4 @@ def test_grid_over_actions_changes_no_other_setting(run_cli, monkeypatch):
     )
     run_cli("--grid", "actions=stock,fine")
     stock, fine = (settings for settings, _ in variants)
-    assert stock.with_values(actions="fine") == fine
+    assert dataclasses.replace(stock, actions="fine") == fine

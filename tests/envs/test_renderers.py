@@ -1,5 +1,7 @@
 """Directly rendered glances against glances of full frames."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -48,7 +50,7 @@ def test_direct_glance_is_independent_of_atlas_slot():
 def test_released_policy_score_matches_on_direct_glances():
     policy = load_policy(RELEASED_POLICY)
     direct, framed = (
-        get_scores(run_greedy_episodes(policy.settings.with_values(direct_glance=on), policy.network, 8))
+        get_scores(run_greedy_episodes(dataclasses.replace(policy.settings, direct_glance=on), policy.network, 8))
         for on in (True, False)
     )
     assert not np.array_equal(direct, framed)

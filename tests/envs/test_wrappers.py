@@ -16,7 +16,7 @@ PIPELINES = {
 
 def make_training_envs(pipeline, **values):
     values = {"random_starts": 0, "training_tracks": 0, "brightness_jitter": 0} | PIPELINES[pipeline] | values
-    return Racing.from_values(values).make_envs("train", 2)
+    return Racing(**values).make_envs("train", 2)
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)

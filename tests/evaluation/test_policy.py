@@ -1,14 +1,10 @@
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
-from torch import nn
 
 import dueling_carracing
-from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.tasks import racing
-from tests.helpers import PRETRAINED_POLICY, TwoStepSettings, train_run
+from tests.helpers import PRETRAINED_POLICY
 
 STATE = np.random.default_rng(0).integers(256, size=(4, 84, 84), dtype=np.uint8)
 
@@ -40,23 +36,3 @@ def test_load_policy_internal_error_is_not_reported_as_invalid_file(monkeypatch)
     monkeypatch.setattr(racing, "make_mlp_trunk", lambda *_, **__: {}["bug"])
     with pytest.raises(KeyError, match="bug"):
         load_policy(PRETRAINED_POLICY)
-
-
-def define_settings_class(sign):
-    class Network(nn.Linear):
-        def forward(self, states):
-            return sign * super().forward(states.flatten(1))
-
-    @dataclass(frozen=True)
-    class Signed(TwoStepSettings):
-        def make_network(self, shape, actions):
-            return Network(4, actions)
-
-    return Signed
-
-
-@pytest.mark.parametrize("settings_class", [TwoStepSettings, define_settings_class(-1)])
-def test_load_policy_same_layers_other_forward_names_class(tmp_path, settings_class):
-    train_run(define_settings_class(1)(total_steps=80), tmp_path)
-    with pytest.raises(UsageError, match="Signed"):
-        load_policy(tmp_path, settings_class)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import dueling_carracing
 from dueling_carracing import ACTIONS, Agent, predict_q_values
 from dueling_toolkit.agents.networks import CenteredConv2d
 from dueling_toolkit.envs.downsampling import ROAD_ROWS, downsample_frames
@@ -20,7 +21,13 @@ from dueling_toolkit.tasks.racing_presets import PRESETS
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run import Run
 from dueling_toolkit.training.summary import count_parameters
-from tests.training.support import RELEASED_POLICY, cover_settings, get_covered_settings, train_until_interrupted
+from tests.training.support import (
+    RELEASED_POLICY,
+    cover_settings,
+    get_covered_settings,
+    get_stored_transitions,
+    train_until_interrupted,
+)
 
 ACTION_TABLE = (*ACTIONS["stock"], (0.6, 1, 0), (-0.6, 1, 0))
 UNSHAPED_VALUES = PRESETS["course"] | {"renderer": "quick", "glance": True, "actions": ACTION_TABLE, "buffer_size": 100}
@@ -38,7 +45,7 @@ class Transitions(NamedTuple):
 
 
 def make_settings(**values):
-    return Racing.from_values(UNSHAPED_VALUES | values)
+    return Racing(**UNSHAPED_VALUES | values)
 
 
 @functools.cache
@@ -73,7 +80,7 @@ def test_run_stores_steps_of_training_envs(tmp_path):
     envs = settings.make_envs("train", 2)
     envs.reset(seed=run.env_seed)
     states, rewards, *_ = zip(*(envs.step(np.full(2, 3)) for _ in range(10)), strict=True)
-    batch = run.agent.buffer.get_transitions(np.arange(20))
+    batch = get_stored_transitions(run.agent.buffer, 20)
     np.testing.assert_allclose(batch.next_states, np.concatenate(states) / 255, rtol=1e-6)
     np.testing.assert_allclose(batch.rewards, np.concatenate(rewards), rtol=1e-6)
 
@@ -250,7 +257,7 @@ def test_course_preset_builds_course_agent(tmp_path):
     agent = run.agent
     numbers = {name: value for name, value in vars(course_agent).items() if isinstance(value, int | float)}
     assert {name: vars(agent)[name] for name in numbers} == numbers
-    assert (agent.loss_fn.delta, agent.buffer.n_steps, agent.buffer.priorities) == (1, 1, None)
+    assert (agent.loss_fn.delta, type(agent.buffer)) == (1, dueling_carracing.Memory)
     assert (agent.buffer.capacity, agent.optimizer.defaults["lr"]) == (100_000, 2e-4)
     assert agent.action_weights.tolist() == [1] * 5
     assert (run.batch_size, run.train_frequency, run.target_network_frequency) == (32, 4, 5000)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import threading
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -22,6 +21,7 @@ from tests.training.support import (
     CourseUpdateAgent,
     cover_settings,
     get_covered_settings,
+    get_stored_transitions,
     record_learning_rates,
     train_briefly,
 )
@@ -35,7 +35,7 @@ READERS = {
     "n_steps": (4, lambda run: run.agent.buffer.n_steps),
     "huber_delta": (0.25, lambda run: run.agent.loss_fn.delta),
     "buffer_size": (123, lambda run: len(run.agent.buffer.R1)),
-    "priority": (0.3, lambda run: run.agent.buffer.priorities.alpha),
+    "priority": (0.3, lambda run: run.agent.buffer.alpha),
     "optimizer": ("muon", lambda run: "muon" if isinstance(run.agent.optimizer, MuonWithAdam) else None),
     "weight_average": (0.5, lambda run: run.average.decay),
 }
@@ -67,7 +67,7 @@ def test_setting_reaches_agent(tmp_path, name):
 def test_seed_changes_weights_and_episodes(tmp_path):
     first, second = (train_briefly(tmp_path / str(seed), seed=seed) for seed in (0, 1))
     assert not torch.equal(flatten_weights(first), flatten_weights(second))
-    assert not torch.equal(*(run.agent.buffer.get_transitions(np.arange(8)).states for run in (first, second)))
+    assert not torch.equal(*(get_stored_transitions(run.agent.buffer, 8).states for run in (first, second)))
 
 
 @cover_settings("total_steps", "num_envs")
@@ -201,7 +201,7 @@ def test_bf16_applies_only_on_native_hardware(monkeypatch, bf16, is_native, expe
 def test_explicit_bf16_without_native_hardware_is_rejected(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     with pytest.raises(UsageError, match="--bf16 would have no effect"):
-        Run(TwoStepSettings(bf16=True), tmp_path)
+        TwoStepSettings.create(bf16=True)
 
 
 @cover_settings("tensorboard")
@@ -214,10 +214,17 @@ def test_tensorboard_writes_event_file(tmp_path, tensorboard):
 
 @cover_settings("env_id", "max_episode_steps", "reward_scale")
 def test_gym_task_stores_scaled_rewards_of_time_limited_episodes(tmp_path):
-    schedule = {"total_steps": 9, "num_envs": 1, "learning_starts": 4, "train_frequency": 4, "eval_freq": 9}
+    schedule = {
+        "total_steps": 9,
+        "num_envs": 1,
+        "n_steps": 1,
+        "learning_starts": 4,
+        "train_frequency": 4,
+        "eval_freq": 9,
+    }
     run = train_run(GymTask(env_id="MountainCar-v0", max_episode_steps=3, reward_scale=0.5, **schedule), tmp_path)
     assert run.agent.buffer.R1[:9].tolist() == [-0.5] * 9
-    assert np.flatnonzero(run.agent.buffer.ended[:9]).tolist() == [2, 5, 8]
+    assert (run.episodes, run.agent.buffer.Dn.any()) == (3, False)
     assert run.log.rows[-1]["episodic_return"] == run.log.rows[-1]["validation_score"] == -3
 
 

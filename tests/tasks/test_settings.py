@@ -3,15 +3,19 @@
 import dataclasses
 import json
 import pickle
+import tracemalloc
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 
+from dueling_toolkit.agents.replay import PrioritizedMemory, estimate_buffer_bytes
 from dueling_toolkit.common import system
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.tasks.construction import estimate_buffer_bytes, make_agent
+from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.fields import MAX_INTEGER
+from dueling_toolkit.tasks.precedence import get_inactive_settings
 from dueling_toolkit.tasks.racing import Racing
 from tests.helpers import TwoStepSettings
 
@@ -39,16 +43,29 @@ def test_explicit_limit_lifts_other_limit_of_preset(overrides, expected):
         ({"glance": False, "glances": 2}, "--glances 2"),
         ({"glance": True, "center_input": True}, "--center-input"),
         ({"renderer": "stock", "random_starts": 1}, "--random-starts 1.0"),
-        ({"num_envs": 16, "target_network_frequency": 1}, "--target-network-frequency 1"),
         ({"actions": [(0.5, 0, 0), (0, 1, 0)], "mirror": True}, "--mirror"),
         ({"actions": [(0.5, 1, 0)], "gas_bias": 2}, "--gas-bias 2.0"),
     ],
     ids=str,
 )
 def test_explicit_inactive_setting_is_rejected_by_name(overrides, expected_message):
-    for make_settings in (Racing, Racing.create):
-        with pytest.raises(UsageError, match=f"^{expected_message} would have no effect"):
-            make_settings(**overrides)
+    with pytest.raises(UsageError, match=f"^{expected_message} would have no effect"):
+        Racing.create(**overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"epsilon_decay": 0.9999}, {"epsilon_drop": 0}),
+        ({"total_episodes": 9000}, {"total_steps": MAX_INTEGER}),
+        ({"total_episodes": 9000, "total_steps": 10**6}, {"total_steps": 10**6}),
+    ],
+    ids=str,
+)
+def test_replace_equals_constructor_and_create(overrides, expected):
+    settings = dataclasses.replace(Racing(), **overrides)
+    assert settings == Racing(**overrides) == Racing.create(**overrides) == dataclasses.replace(settings)
+    assert settings.get_values().items() >= expected.items()
 
 
 @pytest.mark.parametrize(
@@ -75,8 +92,7 @@ def test_inherited_preset_keeps_the_defaults_of_a_subclass(preset, overrides):
 
 
 def test_inactive_default_is_accepted_and_reported():
-    settings = Racing.resolve({"glance": False}, saved={"mirror": True})
-    entry = settings.resolve_inactive(settings.find_inactive_settings())["mirror"]
+    entry = get_inactive_settings(Racing.create(glance=False))["mirror"]
     assert (entry["requested"], entry["effective"]) == (True, False)
 
 
@@ -142,6 +158,12 @@ def test_memory_limit_respects_address_space_limit(monkeypatch):
 
 @pytest.mark.parametrize("glance", [True, False])
 def test_estimate_buffer_bytes_matches_allocation(glance):
-    memory = make_agent(Racing(glance=glance, buffer_size=1000, priority=0.5)).buffer
-    actual = sum(getattr(value, "nbytes", 0) for value in (*vars(memory).values(), memory.priorities.values))
-    assert estimate_buffer_bytes(1000, memory.shape) == pytest.approx(actual, rel=0.01)
+    shape = make_agent(Racing(glance=glance, buffer_size=1000)).buffer.shape
+    frames = np.random.default_rng(0).integers(256, size=(3004, *shape[1:]), dtype=np.uint8)
+    tracemalloc.start()
+    memory = PrioritizedMemory(2000, shape, n_steps=2, gamma=1, alpha=1)
+    for index in range(3000):
+        memory.add(frames[index : index + shape[0]], 0, 0, frames[index + 1 : index + 1 + shape[0]], False)
+    actual, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert actual < estimate_buffer_bytes(2000, shape) < 1.06 * actual

@@ -3,11 +3,13 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
-from dueling_carracing import Agent, train
+from dueling_carracing import Agent, Memory, train
 from dueling_toolkit.training.run import Run
 from tests.helpers import ROOT, TwoStepSettings, train_run
 
@@ -91,3 +93,9 @@ def cover_settings(*names):
 
 def get_covered_settings(namespace):
     return {name for value in namespace.values() for name in getattr(value, "covered_settings", ())}
+
+
+def get_stored_transitions(memory, count):
+    """Return a memory's first `count` transitions, in order."""
+    with mock.patch.object(memory, "sample_indices", np.arange):
+        return Memory.get(memory, count)

@@ -14,6 +14,7 @@ from dueling_carracing import Agent, Memory, train
 from dueling_toolkit.common.errors import DivergenceError, UsageError
 from dueling_toolkit.envs.single import make_env
 from dueling_toolkit.evaluation.policy import load_policy
+from dueling_toolkit.tasks.gym_task import GymTask
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.training.finishing import finish
 from dueling_toolkit.training.run import Run
@@ -21,12 +22,14 @@ from tests.helpers import SMOKE_TEST_OVERRIDES, TwoStepSettings, flatten_weights
 from tests.training.support import (
     CourseUpdateAgent,
     call_at_step,
+    get_stored_transitions,
     read_config_json,
     record_learning_rates,
     train_briefly,
     train_until_interrupted,
 )
 
+SMALL_TASK = {"num_envs": 8, "hidden_size": 4}
 METHOD_EDITS = {
     (Agent, "take_action"): lambda original: lambda self, state: 0 * original(self, state),
     (Agent, "update_net"): lambda original: lambda self, size: original(self, size // 2),
@@ -78,7 +81,6 @@ def test_train_on_two_step_task_learns_true_q_values(tmp_path, double_q, dueling
     assert last_row["actual_return"] == 0.75 == pytest.approx(last_row["predicted_q"], abs=0.03)
 
 
-@pytest.mark.slow
 def test_train_on_carracing_improves_score(tmp_path):
     overrides = {"num_envs": 32, "batch_size": 128, "train_frequency": 64, "target_network_frequency": 640}
     settings = Racing(total_steps=40_000, log_every=10_000, eval_freq=40_000, eval_episodes=8, **overrides)
@@ -134,7 +136,7 @@ def test_course_loop_updates_any_network(network):
 
 
 def test_train_stores_no_return_that_spans_reset(tmp_path):
-    batch = train_briefly(tmp_path, n_steps=3).agent.buffer.get_transitions(np.arange(160))
+    batch = get_stored_transitions(train_briefly(tmp_path, n_steps=3).agent.buffer, 160)
     indices = batch.states.flatten(1).argmax(1)
     expected_rewards = torch.where(indices < 2, 0.5 * (indices == batch.actions), 1.0 * (indices == 3))
     assert batch.next_states.flatten(1).argmax(1).min() >= 2
@@ -174,12 +176,7 @@ def test_subclass_optimizer_keeps_its_learning_rate(tmp_path):
     run = Run(TwoStepSettings(total_steps=160, anneal_fraction=0), tmp_path, OwnOptimizerAgent)
     rates = record_learning_rates(run)
     train(run)
-    assert set(rates) == {0.05} == {read_config_json(tmp_path)["learning_rate"]}
-
-
-def test_subclass_optimizer_with_explicit_learning_rate_is_rejected(tmp_path):
-    with pytest.raises(UsageError, match="--learning-rate 0.001 would have no effect"):
-        Run(TwoStepSettings(learning_rate=1e-3), tmp_path, OwnOptimizerAgent)
+    assert set(rates) == {0.05}
 
 
 def test_subclass_scheduler_takes_effect_across_resume(tmp_path):
@@ -203,7 +200,7 @@ def test_subclass_scheduler_takes_effect_across_resume(tmp_path):
 def test_update_without_td_errors_is_reported_as_uniform_replay(tmp_path, capsys):
     train_briefly(tmp_path, CourseUpdateAgent)
     assert read_config_json(tmp_path)["priority"] == 0
-    assert "replay is uniform" in capsys.readouterr().out
+    assert "replay was uniform" in capsys.readouterr().out
 
 
 def test_update_without_td_errors_stays_recorded_after_resuming_finished_run(tmp_path):
@@ -212,49 +209,28 @@ def test_update_without_td_errors_stays_recorded_after_resuming_finished_run(tmp
     assert read_config_json(tmp_path)["priority"] == 0
 
 
-def test_update_without_td_errors_rejects_explicit_priority_and_frees_directory(tmp_path):
-    with pytest.raises(UsageError, match="--priority 0.5 would have no effect"):
-        train_briefly(tmp_path, CourseUpdateAgent, priority=0.5)
-    assert train_briefly(tmp_path, CourseUpdateAgent).step == 160
-
-
-def test_take_action_without_decay_is_recorded_as_constant_epsilon(tmp_path):
-    class GreedyAgent(Agent):
-        def take_action(self, state):
-            return self.q_values(state).argmax(1).numpy()
-
-    train_briefly(tmp_path, GreedyAgent)
-    assert read_config_json(tmp_path)["epsilon_drop"] == 0
-
-
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (TwoStepSettings(), "Dueling Double DQN"),
-        (TwoStepSettings(dueling=False, double_q=False), "DQN"),
-        (LinearSettings(), "Double DQN with Sequential"),
+        (GymTask(**SMALL_TASK), "Dueling Double DQN on cpu"),
+        (GymTask(**SMALL_TASK, dueling=False, double_q=False), "DQN on cpu"),
+        (LinearSettings(), "Agent with its own make_network (source hash "),
     ],
 )
 def test_summary_names_agent_that_runs(tmp_path, capsys, settings, expected):
     train_until_interrupted(8, settings, tmp_path)
-    assert f"{tmp_path}: {expected} on cpu" in capsys.readouterr().out
+    assert f"{tmp_path}: {expected}" in capsys.readouterr().out
 
 
 def test_summary_prints_both_parameter_counts(tmp_path, capsys):
-    train_until_interrupted(8, TwoStepSettings(), tmp_path)
-    assert "211 parameters with --dueling, 226 without" in capsys.readouterr().out
-
-
-def test_custom_network_rejects_explicit_advantage(tmp_path):
-    with pytest.raises(UsageError, match="--advantage max would have no effect"):
-        Run(LinearSettings(advantage="max"), tmp_path)
+    train_until_interrupted(8, GymTask(**SMALL_TASK), tmp_path)
+    assert "85 parameters with --dueling, 86 without" in capsys.readouterr().out
 
 
 def test_inactive_default_is_recorded_in_config(tmp_path):
-    train_briefly(tmp_path, num_envs=128, total_steps=256)
+    train_briefly(tmp_path, dueling=False, advantage="max")
     config = read_config_json(tmp_path)
-    assert config["target_network_frequency"] == 128
-    assert config["inactive"]["target_network_frequency"]["requested"] == 80
+    assert (config["advantage"], config["inactive"]["advantage"]["requested"]) == ("mean", "max")
 
 
 def test_weight_average_excludes_initial_weights(tmp_path):

@@ -5,17 +5,17 @@ import json
 import os
 import signal
 import sys
-import threading
 
-import numpy as np
 import pytest
+from gymnasium.envs.box2d.car_racing import FrictionDetector
 
 from dueling_carracing import train
+from dueling_toolkit.common import signals
 from dueling_toolkit.common.csv_files import read_csv
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.locks import lock_directory
 from dueling_toolkit.common.signals import interrupt_on_signals
-from dueling_toolkit.envs.tracks import generate_track
+from dueling_toolkit.envs.single import make_env
 from dueling_toolkit.training.finishing import finish
 from dueling_toolkit.training.run import Run
 from tests.helpers import (
@@ -173,22 +173,31 @@ def test_sigint_in_script_named_like_box2d_interrupts(module_name):
         exec(code, {"__name__": module_name, "signal": signal})
 
 
-def test_sigint_inside_finalizer_still_interrupts():
-    class Finalized:
-        def __del__(self):
+def test_sigint_inside_optimizer_step_completes_the_update(tmp_path):
+    run = Run(TwoStepSettings(), tmp_path)
+    run.agent.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(run)
+    state = load_checkpoint(tmp_path / "last.pt")["training"]
+    assert state["updates"] == 1 == state["agent"]["optimizer"]["state"][0]["step"]
+
+
+def test_later_sigint_interrupts_code_that_never_polls(monkeypatch):
+    monkeypatch.setattr(signals, "SAVE_TIMEOUT_SECONDS", -1)
+    sent_count = 0
+    with pytest.raises(KeyboardInterrupt), interrupt_on_signals(), signals.defer_interrupts():
+        while sent_count < 5:
+            sent_count += 1
             signal.raise_signal(signal.SIGINT)
-
-    with pytest.raises(KeyboardInterrupt), interrupt_on_signals():
-        Finalized()
-        wait_until(lambda: False, timeout=5)
+    assert sent_count == 2
 
 
-@pytest.mark.parametrize("delay", np.linspace(0.001, 0.02, 6))
-def test_sigint_inside_box2d_interrupts_cleanly(delay):
-    with pytest.raises(KeyboardInterrupt), interrupt_on_signals():
-        threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
-        for seed in range(5000):
-            generate_track.__wrapped__(seed)
+def test_sigint_inside_box2d_callback_leaves_world_usable(monkeypatch):
+    monkeypatch.setattr(FrictionDetector, "_contact", lambda *_: signal.raise_signal(signal.SIGINT))
+    with make_env("stock") as env:
+        with pytest.raises(KeyboardInterrupt), interrupt_on_signals():
+            env.reset(seed=0)
+        assert not env.unwrapped.world.locked
 
 
 @posix_only

@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -57,7 +58,7 @@ def test_sweep_finished_run_is_not_repeated(tmp_path, monkeypatch):
 def test_sweep_partial_run_resumes_on_new_device(tmp_path, monkeypatch):
     run_jobs_in_process(monkeypatch)
     train_run(SHORT_SETTINGS, tmp_path / "a.partial")
-    run_sweep(write_resumed_state, {"a": SHORT_SETTINGS.with_values(device="auto")}, tmp_path, 1)
+    run_sweep(write_resumed_state, {"a": dataclasses.replace(SHORT_SETTINGS, device="auto")}, tmp_path, 1)
     assert json.loads((tmp_path / "a" / "state.json").read_text()) == [80, "auto"]
 
 
@@ -65,7 +66,7 @@ def test_sweep_partial_run_resumes_on_new_device(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("variant", "expected_message"),
     [
-        (SHORT_SETTINGS.with_values(gamma=0.25), "--gamma 0.5, not 0.25"),
+        (dataclasses.replace(SHORT_SETTINGS, gamma=0.25), "--gamma 0.5, not 0.25"),
         (jobs.Variant(SHORT_SETTINGS, type("Soft", (Agent,), {})), "Agent, not Soft"),
     ],
 )

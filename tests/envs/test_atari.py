@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from dueling_toolkit.common.errors import UsageError
-from experiments import atari_envs
-from experiments.atari import Atari
-from experiments.atari_envs import find_game, make_game
+from dueling_toolkit.envs import atari as atari_envs
+from dueling_toolkit.envs.atari import find_game, make_game
+from dueling_toolkit.tasks.atari import Atari
 from experiments.atari_scores import read_paper_table
 
 requires_ale = pytest.mark.skipif(not importlib.util.find_spec("ale_py"), reason="needs ale-py")

@@ -7,10 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.system import CORE_COUNT
-from dueling_toolkit.envs.wrappers import ResetResult, get_reset_mask
+from dueling_toolkit.envs.wrappers import ResetResult, StepResult, get_reset_mask
 
 EVALUATION_EPSILON = 0.001  # as in the paper. It also ends the infinite loops of a greedy policy
 STACK_DEPTH = 4

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from dueling_carracing import train
+from dueling_toolkit.agents.replay import estimate_buffer_bytes
 from dueling_toolkit.cli.arguments import make_parser
-from dueling_toolkit.cli.train import resolve_settings
+from dueling_toolkit.cli.train import make_settings
 from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.evaluation.scoring import evaluate
-from dueling_toolkit.tasks.construction import estimate_buffer_bytes
+from dueling_toolkit.tasks.atari import Atari
 from dueling_toolkit.training.run import Run
 from experiments import atari
-from experiments.atari import Atari
 from experiments.atari_scores import read_paper_table
 from tests.helpers import format_flags, run_python
 
@@ -122,34 +122,33 @@ def test_recorded_agent_matches_the_network(make_settings, expected):
 def test_agent_flag_overrides_config(run_cli, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(Atari().to_dict()))
     resolved = []
-    monkeypatch.setattr(atari, "dispatch_command", lambda arguments: resolved.append(resolve_settings(arguments)))
+    monkeypatch.setattr(atari, "dispatch_command", lambda arguments: resolved.append(make_settings(arguments)))
     run_cli("--config", tmp_path, "--agent", "single", main=atari.main)
     assert resolved == [Atari(agent="single")]
 
 
 def test_games_flag_all_sweeps_the_papers_games(run_cli, monkeypatch):
     names = []
-    monkeypatch.setattr(atari, "run_sweep", lambda job_function, runs, *_: names.extend(runs))
+    monkeypatch.setattr("dueling_toolkit.training.study.run_sweep", lambda job_function, runs, *_: names.extend(runs))
     run_cli("--games", "all", "--seeds", 0, 1, main=atari.main)
     assert len(set(names)) == 2 * 57
     assert "MsPacman-duel-clip-seed1" in names
 
 
 def test_game_sweep_jobs_with_scheduler_is_rejected(run_cli, monkeypatch):
-    monkeypatch.setattr(atari, "run_sweep", lambda *_: [])
     status, _, stderr = run_cli("--games", "Pong", "--jobs", 2, "--scheduler", "unused", main=atari.main)
     assert (status, stderr) == (2, "error: --jobs cannot be used with --scheduler\n")
 
 
 @pytest.mark.slow
-def test_sweep_writes_score_and_video(tmp_path):
+def test_games_flag_writes_scores_and_summary(tmp_path):
     overrides = {"num_envs": 4, "batch_size": 16, "learning_starts": 16, "total_steps": 64}
     overrides |= {"eval_episodes": 1, "final_episodes": 1}
     run_python("-m", "experiments.atari", "--games", "pong,", *format_flags(overrides), "--run-dir", tmp_path)
     run_directory = tmp_path / "Pong-duel-clip-seed0"
     saved_report = json.loads((run_directory / "score.json").read_text())
-    assert evaluate(load_policy(run_directory, Atari), 1)["results"] == saved_report["results"]
-    assert {"lap.gif", "curve.png"} <= {path.name for path in run_directory.iterdir()}
+    assert evaluate(load_policy(run_directory), 1)["results"] == saved_report["results"]
+    assert (tmp_path / "summary.csv").exists()
 
 
 @pytest.mark.parametrize(
@@ -165,3 +164,10 @@ def test_train_each_game_updates_the_network(tmp_path, monkeypatch, game):
     train(run)
     assert run.updates == 3
     assert run.agent.updating_net.value_stream[2].bias.item() != initial_bias
+
+
+def test_game_flag_with_seeds_runs_a_study_of_atari(run_cli, monkeypatch):
+    runs = {}
+    monkeypatch.setattr("dueling_toolkit.training.study.run_sweep", lambda _, variants, *__: runs.update(variants))
+    run_cli("--game", "breakout", "--seeds", 3, 4)
+    assert [(run.settings.game, run.settings.seed) for run in runs.values()] == [("Breakout", 3), ("Breakout", 4)]

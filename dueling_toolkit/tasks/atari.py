@@ -1,0 +1,195 @@
+"""The Atari task, with the agents of Wang et al. (2016)."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dueling_toolkit.agents.networks import Float32Linear, get_streams
+from dueling_toolkit.checkpoints.records import SettingValues
+from dueling_toolkit.common.system import DEFAULT_CORE_COUNT
+from dueling_toolkit.envs.atari import AtariVectorWrapper, EpisodicLife, EpsilonRandomAction, find_game, make_game
+from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
+from dueling_toolkit.envs.wrappers import NextStepAutoreset
+from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
+from dueling_toolkit.tasks.precedence import EffectiveValue
+from dueling_toolkit.tasks.settings import Settings
+
+AGENTS: dict[str, SettingValues] = {  # the plain network's one stream is twice `stream_width`
+    "single": {"dueling": False, "stream_width": 256, "max_grad_norm": 0.0, "rescale_gradient": False},
+    "single-clip": {"dueling": False, "stream_width": 512, "max_grad_norm": 10.0, "rescale_gradient": False},
+    "duel-clip": {"dueling": True, "stream_width": 512, "max_grad_norm": 10.0, "rescale_gradient": True},
+}
+PAPER_BASELINE = {"learning_rate": 2.5e-4, "shared_bias": True}  # the paper's `single` is the tuned Double DQN
+PAPER_PRESET: SettingValues = {
+    "total_steps": 50_000_000,
+    "gamma": 0.99,
+    "n_steps": 1,
+    "learning_rate": 6.25e-5,
+    "anneal_fraction": 0.0,
+    "batch_size": 32,
+    "train_frequency": 4,
+    "target_network_frequency": 30_000,
+    "buffer_size": 1_000_000,
+    "learning_starts": 50_000,
+    "epsilon_drop": 0.99e-6,
+    "weight_average": 0.0,
+    "num_envs": 1,
+    "log_every": 50_000,
+    "eval_freq": 1_000_000,
+    "eval_episodes": 10,
+    "final_episodes": 100,
+    "bf16": False,
+    "optimizer": "rmsprop",
+    "foreground": False,
+    "hide_score": False,
+    "layer_norm": False,
+    "priority": 0.0,
+}
+SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
+
+
+@functools.cache
+def compute_background(game: str) -> Tensor:
+    """Return (84, 84), from 0 to 1: each pixel's median over the first 200 steps of random play."""
+    rng = np.random.default_rng(0)
+    env: Any = make_game(game)
+    with env:
+        frames, is_over = [env.reset(seed=FIRST_TRAINING_SEED - 1)[0][-1]], False
+        while len(frames) < 200 and not is_over:
+            state, _, is_over, *_ = env.step(int(rng.integers(env.action_space.n)))
+            frames.append(state[-1])
+    return torch.from_numpy(np.median(frames, 0) / 255).float()
+
+
+class Foreground(nn.Module):
+    """Subtract the static background, which would otherwise dominate a two-pixel ball."""
+
+    backdrop: Tensor  # the name of the background in checkpoints
+
+    def __init__(self, background: Tensor, masked_rows: int) -> None:
+        super().__init__()
+        self.masked_rows = masked_rows
+        self.register_buffer("backdrop", background.clone())
+
+    def forward(self, states: Tensor) -> Tensor:
+        foreground = (states - self.backdrop.to(states.dtype)).mul_(8)
+        foreground[..., : self.masked_rows, :] = 0  # so that Q-values generalize across game scores
+        return foreground
+
+
+class SharedBias(Float32Linear):
+    def __init__(self, input_size: int, output_size: int) -> None:
+        super().__init__(input_size, output_size, bias=False)
+        self.shared = nn.Parameter(torch.zeros(1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features) + self.shared
+
+
+@dataclass(frozen=True)
+class Atari(Settings):
+    task = "Atari"
+    selector = "game"
+    scoring_episodes = 30
+    presets = {"fast": {}, "paper": PAPER_PRESET}
+
+    total_steps: int = 280_000
+    n_steps: int = 5
+    learning_rate: float = 3e-4
+    huber_delta: float = 1.0
+    max_grad_norm: float = 10.0
+    rescale_gradient: bool = True
+    batch_size: int = 64
+    train_frequency: int = 16
+    target_network_frequency: int = 800
+    buffer_size: int = 200_000
+    num_envs: int = 16
+    log_every: int = 4000
+    eval_freq: int = 70_000
+    eval_episodes: int = 4
+    final_episodes: int = 30
+    threads: int = DEFAULT_CORE_COUNT
+    bf16: bool = True
+
+    game: str = define_setting("Pong", "an Atari game, by its name in ALE or in the paper")
+    agent: str = define_setting("", "shorthand for one of the paper's agents", choices=("", *AGENTS))
+    stream_width: int = define_setting(512, "hidden units in each of the dueling network's streams", 1, 4096)
+    shared_bias: bool = define_setting(False, "with --no-dueling, all actions share one output bias")
+    optimizer: str = define_setting("adam", "Adam, or DQN's centered RMSProp", choices=("adam", "rmsprop"))
+    foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
+    hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
+    layer_norm: bool = define_setting(True, "LayerNorm in each stream, which prevents dead advantage units")
+
+    def __post_init__(self) -> None:
+        """Expand `agent` and then clear it, so that it cannot contradict the other settings."""
+        super().__post_init__()
+        vars(self).update(AGENTS.get(self.agent, {}), agent="", game=find_game(self.game))
+
+    @classmethod
+    def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
+        overrides = dict(overrides)
+        agent = validate_setting("agent", overrides.pop("agent", ""), get_field_specs(cls)["agent"])
+        baseline = PAPER_BASELINE if (preset, agent) == ("paper", "single") else {}
+        return AGENTS.get(agent, {}) | baseline | overrides
+
+    @property
+    def agent_name(self) -> str:
+        return ("duel" if self.dueling else "single") + ("-clip" if self.max_grad_norm else "")
+
+    def to_dict(self) -> SettingValues:
+        return super().to_dict() | {"agent": self.agent_name}
+
+    @classmethod
+    def from_dict(cls, values: SettingValues) -> Self:
+        """A saved `agent` is only a label for the other settings."""
+        return super().from_dict(values | {"agent": ""} if "dueling" in values else values)
+
+    def find_inactive_settings(self) -> dict[str, EffectiveValue]:
+        effective_values = super().find_inactive_settings()
+        if self.dueling:
+            effective_values["shared_bias"] = EffectiveValue(False, "it needs --no-dueling")
+        if not (self.foreground and self.game in SCOREBOARD_ROWS):
+            effective_values["hide_score"] = EffectiveValue(False, "it needs --foreground and --game Pong")
+        return effective_values
+
+    def get_action_names(self, count: int) -> list[str]:
+        with make_game(self.game) as env:
+            names = env.get_wrapper_attr("get_action_meanings")()
+        return [name.lower() for name in names]
+
+    def make_env(self, purpose: str) -> gym.Env:
+        env = EpsilonRandomAction(make_game(self.game))
+        env.metadata = env.metadata | {"render_fps": 15}
+        return env
+
+    def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
+        envs = AtariVectorWrapper(self.game, count)
+        return NextStepAutoreset(EpisodicLife(envs)) if purpose == "train" else envs
+
+    def make_trunk(self, shape: Sequence[int]) -> nn.Module:
+        """Return the paper's convolutions, from (B, 4, 84, 84) to (B, 3136)."""
+        masked_rows = SCOREBOARD_ROWS.get(self.game, 0) if self.hide_score else 0
+        layers: list[nn.Module] = [Foreground(compute_background(self.game), masked_rows)] if self.foreground else []
+        for sizes in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
+            layers += [nn.Conv2d(*sizes), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers, nn.Flatten())
+
+    def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
+        network: Any = super().make_network(shape, actions, trunk=self.make_trunk, hidden=self.stream_width, **options)
+        streams: list[Any] = get_streams(network)
+        for stream in streams if self.layer_norm else ():
+            stream[0] = nn.Sequential(stream[0], nn.LayerNorm(stream[0].out_features))
+        if self.shared_bias and not self.dueling:
+            network.q_stream[2] = SharedBias(2 * self.stream_width, actions)
+        return network
+
+    def get_agent_kwargs(self) -> dict[str, Any]:
+        # DQN adds 0.01 under the root, for a gradient summed over 32 samples. PyTorch adds eps after it, for the mean.
+        rmsprop = functools.partial(torch.optim.RMSprop, alpha=0.95, eps=0.1 / 32, centered=True)
+        return {"optimizer": rmsprop} if self.optimizer == "rmsprop" else {}
