@@ -193,7 +193,11 @@ def test_later_sigint_interrupts_code_that_never_polls(monkeypatch):
 
 
 def test_sigint_inside_box2d_callback_leaves_world_usable(monkeypatch):
-    monkeypatch.setattr(FrictionDetector, "_contact", lambda *_: signal.raise_signal(signal.SIGINT))
+    def begin_contact(detector, contact, original=FrictionDetector.BeginContact):
+        signal.raise_signal(signal.SIGINT)
+        original(detector, contact)
+
+    monkeypatch.setattr(FrictionDetector, "BeginContact", begin_contact)
     with make_env("stock") as env:
         with pytest.raises(KeyboardInterrupt), interrupt_on_signals():
             env.reset(seed=0)
