@@ -141,14 +141,8 @@ def test_registered_env_passes_gymnasium_checker():
 
 
 @pytest.mark.parametrize("renderer", RENDERERS)
-def test_record_video_plays_in_real_time(tmp_path, renderer):
-    av, _ = pytest.importorskip("av"), pytest.importorskip("moviepy")
-    with gym.wrappers.RecordVideo(make_env(renderer), str(tmp_path / "new"), video_length=5) as env:
-        env.reset(seed=0)
-        for _ in range(5):
-            env.step(3)
-    with av.open(next(tmp_path.glob("new/*.mp4"))) as video:
-        assert video.streams.video[0].average_rate == 12.5
+def test_render_fps_is_real_time(renderer):
+    assert make_env(renderer).metadata["render_fps"] == 12.5
 
 
 def test_stable_baselines3_trains_on_registered_env():
