@@ -21,7 +21,6 @@ thresholds   the time to those tasks' reward thresholds, beside Stable-Baselines
 
 import argparse
 import functools
-import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,6 +30,7 @@ import torch
 from dueling_toolkit.cli.parsing import CommaList, make_integer_parser
 from dueling_toolkit.common.csv_files import CsvRow
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.reporting.tables import print_table
 from experiments.benchmarks import control, curves, simulation, tools, training
 from experiments.benchmarks.harness import Context
@@ -65,8 +65,9 @@ def select_parts(arguments: argparse.Namespace) -> list[str]:
     if arguments.redraw:
         return arguments.parts or [name for name in PARTS if (arguments.redraw / f"speed_{name}.csv").exists()]
     parts = arguments.parts or [name for name in PARTS if name != "cuda" or torch.cuda.is_available()]
-    if not all(importlib.util.find_spec(package) for name in parts for package in PEER_PACKAGES.get(name, ())):
-        raise UsageError('the benchmark needs optional packages: pip install ".[peers]"')
+    for name in parts:
+        for package in PEER_PACKAGES.get(name, ()):
+            require_extra(package, "peers", f"the part {name}")
     return parts
 
 

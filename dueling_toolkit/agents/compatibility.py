@@ -1,4 +1,4 @@
-"""Check that a checkpoint's weights belong to a network, in their shapes and in the Q-values that they give."""
+"""Checks of a network by its Q-values on fixed states, and of a checkpoint's weights against a network."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,3 +44,14 @@ def load_policy_weights(network: nn.Module, checkpoint: Checkpoint, shape: Seque
     recorded_q_values = checkpoint.get("probe_q_values")
     if recorded_q_values and not are_same_q_values(recorded_q_values, compute_probe_q_values(network, shape)):
         raise UsageError("its weights give other Q-values in this network than in the one that was trained")
+
+
+def check_batch_independence(network: nn.Module, shape: Sequence[int]) -> None:
+    """Raise UsageError if a CPU network in evaluation mode makes a state's Q-values depend on its batch."""
+    if batch_q := compute_probe_q_values(network, shape):
+        single_q = [network(state[None])[0].tolist() for state in make_probe_states(shape)]
+        if not are_same_q_values(batch_q, single_q):
+            raise UsageError(
+                "the network gives a state other Q-values alone than in a batch; "
+                "take the mean advantage, and any other statistic, over the actions (dim=1), not the batch (dim=0)"
+            )

@@ -84,6 +84,27 @@ class Affine(nn.Module):
         return torch.addcmul(self.offset, states, self.gain)
 
 
+class Standardize(nn.Module):
+    """Standardize each entry of a vector by its statistics in `samples`, which the state_dict keeps.
+
+    Entries that are always 0 or 1 keep their scale. asinh is linear near 0, and compresses values far beyond `samples`.
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, samples: Tensor) -> None:
+        super().__init__()
+        is_binary = ((samples == 0) | (samples == 1)).all(0)
+        std, mean = torch.std_mean(samples.double(), 0, correction=0)
+        scale = torch.where(std > 1e-6 * mean.abs(), std, mean.abs())  # a constant entry has no deviation
+        self.register_buffer("mean", torch.where(is_binary, 0, mean).float())
+        self.register_buffer("scale", torch.where(is_binary, 1, scale).float())
+
+    def forward(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / self.scale).asinh()
+
+
 class CenteredConv2d(nn.Module):
     """Train an unpadded convolution as if its input were (x - MEAN) * GAIN.
 

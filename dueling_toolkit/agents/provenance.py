@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dueling_carracing import Agent
-from dueling_toolkit.checkpoints.records import CodeRecord
+from dueling_toolkit.checkpoints.records import CodeRecord, Header
 from dueling_toolkit.common.user_code import SCRIPT_NAME, capture_script
 
 PACKAGE_DIRECTORY = Path(__file__).parent.parent
@@ -47,8 +47,25 @@ def read_class_source(cls: type) -> bytes:
     return b""
 
 
+def read_user_modules() -> dict[str, bytes]:
+    """Return every imported module that is neither a library nor this project, by file name."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        path = Path(inspect.getattr_static(module, "__file__", None) or "")
+        is_excluded = name.partition(".")[0] in ("__main__", "__mp_main__", SCRIPT_NAME, PACKAGE_DIRECTORY.name)
+        if not (is_excluded or str(path).startswith(LIBRARY_DIRECTORIES)) and path.is_file():
+            sources[f"{name}.py" if "." in name or path.stem == "__init__" else path.name] = path.read_bytes()
+    return sources
+
+
+def find_changed_sources(recorded: Header, code: CodeRecord) -> list[str]:
+    """Format 3 and earlier recorded no sources."""
+    previous = recorded["code"]["sources"] if "code" in recorded else {}
+    return [name for name, digest in code["sources"].items() if previous.get(name, digest) != digest]
+
+
 def describe_code(settings_class: Any, agent_class: type[Agent]) -> CodeRecord:
-    """`sources` covers the script, this package, the user's classes and every imported module that is not a library."""
+    """`sources` covers the script, this package, and the user's classes and the modules that they can call."""
     script, unedited = capture_script().text, json.loads(HASHES_PATH.read_bytes())
     overridden = [name for name, digest in hash_definitions(script).items() if unedited.get(name) != digest]
     for name, method in inspect.getmembers(agent_class, callable):
@@ -58,14 +75,13 @@ def describe_code(settings_class: Any, agent_class: type[Agent]) -> CodeRecord:
         overridden.append("make_network")
     package = b"".join(path.read_bytes() for path in sorted(PACKAGE_DIRECTORY.rglob("*.py")))
     sources = {f"{SCRIPT_NAME}.py": script, PACKAGE_DIRECTORY.name: package}
-    for name, module in list(sys.modules.items()):
-        path = Path(inspect.getattr_static(module, "__file__", None) or "")
-        is_recorded = name.partition(".")[0] in ("__main__", "__mp_main__", SCRIPT_NAME, PACKAGE_DIRECTORY.name)
-        if not (is_recorded or str(path).startswith(LIBRARY_DIRECTORIES)) and path.is_file():
-            sources[f"{name}.py" if "." in name or path.stem == "__init__" else path.name] = path.read_bytes()
-    for cls in (*agent_class.__mro__, *settings_class.__mro__):
-        if cls.__module__.partition(".")[0] not in ("builtins", SCRIPT_NAME, PACKAGE_DIRECTORY.name):
-            sources[f"class {cls.__name__}"] = read_class_source(cls)
+    user_classes = [
+        cls
+        for cls in (*agent_class.__mro__, *settings_class.__mro__)
+        if cls.__module__.partition(".")[0] not in ("builtins", SCRIPT_NAME, PACKAGE_DIRECTORY.name)
+    ]
+    if overridden or user_classes or hasattr(settings_class, "env_id"):
+        sources |= {f"class {cls.__name__}": read_class_source(cls) for cls in user_classes} | read_user_modules()
     hashes = {name: hash_source(source) for name, source in sources.items()}
     return CodeRecord(overridden=sorted(set(overridden)), sources=hashes)
 

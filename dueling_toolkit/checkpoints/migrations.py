@@ -52,6 +52,8 @@ def migrate_format_2(record: Record) -> Record:
 def migrate_format_3(record: Record) -> Record:
     if "gamma" in (agent := record.get("training", {}).get("agent", {})):
         agent["gamma"] **= record["settings"]["n_steps"]  # format 3 had the other steps' discount in Batch.dones
+    if {"env_id", "max_episode_steps", "hidden_size", "reward_scale"} <= record["settings"].keys():  # a GymTask
+        record = record | {"settings": {"standardise": False, "fallback_steps": 1000} | record["settings"]}
     return record | {"format": 4}
 
 

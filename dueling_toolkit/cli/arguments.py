@@ -15,7 +15,7 @@ from dueling_toolkit.envs.seeds import MAX_SCORING_SEED
 from dueling_toolkit.tasks.fields import FieldSpec, get_field_specs
 from dueling_toolkit.tasks.precedence import remove_overridden_defaults
 from dueling_toolkit.tasks.registry import TASKS
-from dueling_toolkit.tasks.settings import Settings
+from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
 from dueling_toolkit.training.sweep import DEFAULT_JOB_COUNT
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -48,6 +48,10 @@ class Arguments:
     jobs: int = DEFAULT_JOB_COUNT
     scheduler: str | None = None
 
+    @property
+    def env_options(self) -> SettingValues:
+        return {name: value for name, value in self.overrides.items() if name in ENVIRONMENT_SETTINGS}
+
     def reject_options(self, names: set[str], context: str) -> None:
         if incompatible := self.names & names:
             raise UsageError(f"{format_flag(min(incompatible))} cannot be used with {context}")
@@ -68,6 +72,8 @@ def parse_literal(text: str) -> Any:
 
 def get_value_parser(spec: FieldSpec) -> Callable[[str], Any]:
     parsers: dict[type | None, Callable[[str], Any]] = {bool: parse_boolean, int: parse_integer, None: parse_literal}
+    if spec.metavar:
+        return lambda text: [text]
     return parsers.get(spec.value_type) or spec.value_type or str
 
 
@@ -78,7 +84,7 @@ def format_setting_help(name: str, spec: FieldSpec, settings_class: type[Setting
     }
     default = values.get("fast", spec.default)
     others = "".join(f"; {preset}: {value}" for preset, value in values.items() if value != default)
-    return f"{spec.help_text} (default: {'none' if default == '' else default}{others})".replace("%", "%%")
+    return f"{spec.help_text} (default: {'none' if default in ('', ()) else default}{others})".replace("%", "%%")
 
 
 def make_parser(settings_class: type[Settings], description: str | None) -> Parser:
@@ -115,6 +121,8 @@ def make_parser(settings_class: type[Settings], description: str | None) -> Pars
         options: dict[str, Any] = {"help": format_setting_help(name, spec, settings_class)}
         if spec.value_type is bool:
             options["action"] = argparse.BooleanOptionalAction
+        elif spec.metavar:
+            options |= {"nargs": "+", "action": "extend", "metavar": spec.metavar}
         else:
             options["type"] = get_value_parser(spec)
             options["metavar"] = "|".join(spec.choices) or (spec.value_type or str).__name__.upper()
@@ -135,8 +143,9 @@ def make_arguments(
         if name in values
         for argument in (format_flag(name), values.pop(name))
     ]
-    if ":" in values.get("env_id", ""):
-        class_flags += ["--env-id", values["env_id"]]
+    if ":" in values.get("env_id", "") or "env_wrapper" in values:
+        class_flags += ["--env-id", values["env_id"]] if "env_id" in values else []
+        class_flags += ["--env-wrapper", *values["env_wrapper"]] if "env_wrapper" in values else []
     names, option_names = set(values), {field.name for field in dataclasses.fields(Arguments)}
     overrides = {name: values.pop(name) for name in names & get_field_specs(settings_class).keys()}
     if unknown := values.keys() - option_names:

@@ -14,18 +14,19 @@ from dueling_toolkit.cli.parsing import Parser, exit_on_errors
 from dueling_toolkit.cli.plot import run_plot
 from dueling_toolkit.cli.train import run_study, run_training, split_axis
 from dueling_toolkit.cli.watch import run_watch
-from dueling_toolkit.common.errors import format_flag
+from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.common.user_code import capture_script, import_class
-from dueling_toolkit.tasks.gym_task import import_env_module
+from dueling_toolkit.tasks.fields import get_field_specs
 from dueling_toolkit.tasks.registry import TASKS
-from dueling_toolkit.tasks.settings import Settings
+from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
+from dueling_toolkit.tasks.user_envs import import_env, import_wrapper, normalize_wrappers
 from dueling_toolkit.training.resuming import RESUME_SETTINGS
 
 # Each command's flag, its function, and the other flags that it accepts.
 COMMANDS: dict[str, tuple[Callable[[Arguments], None], tuple[str, ...]]] = {
-    "resume": (run_training, RESUME_SETTINGS),
-    "evaluate": (run_evaluation, ("episodes", "seed", "json", "csv", "workers")),
-    "watch": (run_watch, ("seed", "video")),
+    "resume": (run_training, (*RESUME_SETTINGS, *ENVIRONMENT_SETTINGS)),
+    "evaluate": (run_evaluation, ("episodes", "seed", "json", "csv", "workers", *ENVIRONMENT_SETTINGS)),
+    "watch": (run_watch, ("seed", "video", *ENVIRONMENT_SETTINGS)),
     "plot": (run_plot, ("figure", "columns")),
 }
 NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns"}
@@ -36,10 +37,13 @@ def make_command_parser(default_class: type[Settings], description: str | None) 
     parser = Parser(None, add_help=False)
     for name in ("settings_class", "agent_class", "config", "init_from", *(task.selector for task in TASKS[1:])):
         parser.add_argument(format_flag(name))
-    parser.add_argument("--grid", nargs="*", action="extend", default=[])
+    for flag in ("--grid", "--env-wrapper"):
+        parser.add_argument(flag, nargs="*", action="extend", default=[])
     options, _ = parser.parse_known_args()
     agent_class = import_class(options.agent_class, Agent, "--agent-class") if options.agent_class else Agent
-    import_env_module(options.env_id or "")
+    import_env(options.env_id or "")
+    for reference in normalize_wrappers(options.env_wrapper):
+        import_wrapper(reference)
     names = {name for name, value in vars(options).items() if value is not None}
     names |= {split_axis(text)[0] for text in options.grid}
     if options.config:
@@ -49,6 +53,8 @@ def make_command_parser(default_class: type[Settings], description: str | None) 
     settings_class = next((task for task in TASKS if task.selector in names), default_class)
     if options.settings_class:
         settings_class = import_class(options.settings_class, Settings, "--settings-class")
+    if options.env_wrapper and "env_wrapper" not in get_field_specs(settings_class):
+        raise UsageError("--env-wrapper needs --env-id")
     return make_parser(settings_class, description), settings_class, agent_class
 
 
@@ -58,13 +64,9 @@ def parse_arguments(default_class: type[Settings], description: str | None) -> A
 
 
 def dispatch_command(arguments: Arguments) -> None:
-    imports_module = ":" in arguments.overrides.get("env_id", "")  # any command may need that
     for name, (run_command, allowed_options) in COMMANDS.items():
         if name in arguments.names:
-            allowed_names = {name, *allowed_options}
-            if imports_module:
-                allowed_names.add("env_id")
-            arguments.reject_options(arguments.names - allowed_names, format_flag(name))
+            arguments.reject_options(arguments.names - {name, *allowed_options}, format_flag(name))
             return run_command(arguments)
     arguments.reject_options(NON_TRAINING_OPTIONS, "training")
     if arguments.names & {"seeds", "grid", "scheduler"}:

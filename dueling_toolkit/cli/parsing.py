@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import glob
 import io
 import os
@@ -76,12 +77,13 @@ def exit_on_errors() -> Iterator[None]:
         with interrupt_on_signals():
             yield
             sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
+        is_invalid_handle = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+        if isinstance(error, BrokenPipeError) or (os.name == "nt" and is_invalid_handle):  # a closed pipe
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
         is_expected = isinstance(error, UsageError | OSError | FloatingPointError)
         if not (is_expected or is_out_of_memory(error)):
             raise

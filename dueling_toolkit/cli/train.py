@@ -3,10 +3,12 @@
 import argparse
 import dataclasses
 import itertools
+import math
 import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from dueling_carracing import Agent, train
 from dueling_toolkit.checkpoints.config import read_config
@@ -18,12 +20,13 @@ from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.common.user_code import import_class
 from dueling_toolkit.tasks.fields import get_field_specs
 from dueling_toolkit.tasks.precedence import HARDWARE_SETTINGS, resolve_settings
-from dueling_toolkit.tasks.registry import check_agent_class, find_settings_class
+from dueling_toolkit.tasks.registry import TASKS, check_agent_class, find_settings_class
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.finishing import finish
 from dueling_toolkit.training.jobs import Variant
 from dueling_toolkit.training.run import Run
-from dueling_toolkit.training.study import MAX_RUNS, Study, summarize_study, train_and_score
+from dueling_toolkit.training.study import Study, check_run_count, train_and_score
+from dueling_toolkit.training.study_summary import summarize_study
 from dueling_toolkit.training.sweep import raise_on_failures
 
 
@@ -48,8 +51,7 @@ def make_settings(arguments: Arguments) -> Settings:
 
 def run_training(arguments: Arguments) -> None:
     if arguments.resume is not None:
-        overrides = {name: value for name, value in arguments.overrides.items() if name != "env_id"}
-        run = Run.resume(arguments.resume, arguments.settings_class, arguments.agent_class, **overrides)
+        run = Run.resume(arguments.resume, arguments.settings_class, arguments.agent_class, **arguments.overrides)
     else:
         settings = make_settings(arguments)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{arguments.preset or 'fast'}-seed{settings.seed}-{os.getpid()}"
@@ -83,10 +85,9 @@ def parse_grid(arguments: Arguments) -> dict[str, SettingValues]:
         name, texts = split_axis(text)
         if name == "seed":
             raise UsageError("--grid cannot vary the seed; use --seeds")
-        if name not in (*specs, "preset", "agent_class") or not texts:
+        if name not in (*specs, "preset", "agent_class", "settings_class") or not texts:
             raise UsageError(f"--grid takes a setting and its values, such as double-q=true,false, not {text!r}")
-        is_passed = name in arguments.names or (name == "agent_class" and arguments.agent_class is not Agent)
-        if is_passed or name in axes:
+        if name in arguments.names or name in axes or format_flag(name) in arguments.class_flags:
             raise UsageError(f"{format_flag(name)} is set twice; give it only once, in --grid")
         try:
             axes[name] = {value: get_value_parser(specs[name])(value) if name in specs else value for value in texts}
@@ -98,20 +99,22 @@ def parse_grid(arguments: Arguments) -> dict[str, SettingValues]:
 
 
 def make_variant(arguments: Arguments, values: SettingValues) -> Variant:
-    overrides, agent_class = arguments.overrides | values, arguments.agent_class
-    if reference := overrides.pop("agent_class", None):
-        agent_class = Agent if reference == Agent.__name__ else import_class(reference, Agent, "--grid agent-class")
-    preset = overrides.pop("preset", arguments.preset)
-    names = arguments.names | values.keys()
-    variant_arguments = dataclasses.replace(
-        arguments, overrides=overrides, preset=preset, agent_class=agent_class, names=names
-    )
-    return Variant(make_settings(variant_arguments), agent_class)
+    overrides, changes = arguments.overrides | values, dict[str, Any]()
+    built_in_classes = {cls.__name__: cls for cls in (Agent, *TASKS)}
+    for name, base_class in (("agent_class", Agent), ("settings_class", Settings)):
+        if reference := overrides.pop(name, None):
+            is_built_in = issubclass(built_in_classes.get(reference, object), base_class)
+            flag = f"--grid {name.replace('_', '-')}"
+            changes[name] = built_in_classes[reference] if is_built_in else import_class(reference, base_class, flag)
+    changes |= {"preset": overrides.pop("preset", arguments.preset), "names": arguments.names | values.keys()}
+    variant_arguments = dataclasses.replace(arguments, overrides=overrides, **changes)
+    return Variant(make_settings(variant_arguments), variant_arguments.agent_class)
 
 
 def run_study(arguments: Arguments) -> None:
     axes, variants, grid_values = parse_grid(arguments), {}, {}
-    for texts in itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1):
+    check_run_count(math.prod(map(len, axes.values())) * max(len(arguments.seeds), 1))
+    for texts in itertools.product(*axes.values()):
         combination = dict(zip(axes, texts, strict=True))
         label = ", ".join(f"{name.replace('_', '-')}={text}" for name, text in combination.items())
         grid_values[label] = {name: axes[name][text] for name, text in combination.items()}

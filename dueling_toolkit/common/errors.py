@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 
 class UsageError(ValueError):
     """Invalid input. The command line exits with status 2."""
@@ -23,6 +25,11 @@ def format_flag(name: str) -> str:
 def check_finite(tensor: Any, tensor_name: str) -> None:
     if not tensor.isfinite().all():
         raise FloatingPointError(f"{tensor_name} contains NaN or infinity")
+
+
+def check_rewards(rewards: Any) -> None:
+    if not np.isfinite(rewards).all():
+        raise UsageError("the environment returned a reward that is NaN or infinite; fix its reward")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

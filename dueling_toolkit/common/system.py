@@ -1,7 +1,9 @@
 """The cores, memory and devices that this process may use."""
 
 import contextlib
+import functools
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,13 +44,31 @@ def use_one_thread() -> Iterator[None]:
         torch.set_num_threads(thread_count)
 
 
-def select_device(name: str) -> torch.device:
-    is_available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+@functools.cache
+def can_run_convolution(device: str) -> bool:
+    """Try one, since PyTorch also calls a GPU available when it has no kernels for it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ones = torch.ones(1, 1, 1, 1, device=device)
+            return torch.conv2d(ones, ones).item() == 1
+    except (RuntimeError, AssertionError):
+        return False
+
+
+def select_device(name: str, prefers_accelerator: bool = True) -> torch.device:
+    """A small network is faster on the CPU, where each operation has no launch or transfer cost."""
+    if name == "cpu" or (name == "auto" and not prefers_accelerator):
+        return torch.device("cpu")
+    is_available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    for device in is_available if name == "auto" else [name]:
+        if is_available[device] and can_run_convolution(device):
+            return torch.device(device)
     if name == "auto":
-        name = next(device for device in is_available if is_available[device])
-    if not is_available.get(name):
-        raise UsageError(f"--device {name} is not available on this machine; use --device cpu")
-    return torch.device(name)
+        return torch.device("cpu")
+    cause = "this PyTorch has no kernels for this GPU" if is_available[name] else "PyTorch finds no such GPU"
+    if name == "cuda" and not torch.version.cuda:
+        cause = "this PyTorch is a CPU-only build, as PyPI's is on Windows; pytorch.org has the CUDA builds"
+    raise UsageError(f"--device {name} is not available: {cause}; use --device cpu")
 
 
 def has_native_bf16(device: torch.device) -> bool:

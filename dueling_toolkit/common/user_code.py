@@ -61,11 +61,14 @@ def import_file(path: Path) -> types.ModuleType:
             return module
     if not path.is_file():
         raise UsageError(f"{path} does not exist")
-    name = f"user_{len(sys.modules)}_{path.stem.replace('.', '_')}"
+    sys.path.append(str(path.parent))  # for its imports of neighbouring files
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    spec = importlib.util.find_spec(path.stem) if is_free else None
+    # Under its own name where possible, so that `import NAME` does not run the file again.
+    name = spec.name if spec and spec.origin == str(path) else f"user_{len(sys.modules)}_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for its imports of neighbouring files
     try:
         spec.loader.exec_module(module)
     except BaseException:
@@ -75,23 +78,34 @@ def import_file(path: Path) -> types.ModuleType:
     return module
 
 
+def import_source(source: str, flag: str) -> types.ModuleType:
+    """Import FILE.py, or a module, which can be in the current directory."""
+    if source.endswith(".py"):
+        return import_file(Path(source))
+    if not all(part.isidentifier() for part in source.split(".")):
+        raise UsageError(f"{flag} must be FILE.py:Class or module:Class (or :Id), not {source!r}")
+    sys.path.append(str(Path.cwd()))  # the installed command lacks it
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{flag} {source}: {error}; install its package, with uv as `uv run --with PACKAGE`") from None
+
+
 def import_class[T](reference: str, base_class: type[T], flag: str) -> type[T]:
     """Return the subclass of `base_class` that `reference` names, as FILE.py:Class or module:Class."""
     source, _, class_name = reference.rpartition(":")
-    is_module = all(part and "/" not in part for part in source.split("."))
-    if not (source.endswith(".py") or is_module) or not class_name.isidentifier():
+    if not source or not class_name.isidentifier():
         raise UsageError(f"{flag} must be FILE.py:Class or module:Class, not {reference!r}")
-    if source.endswith(".py"):
-        module = import_file(Path(source))
-    else:
-        sys.path.append(str(Path.cwd()))  # the installed command lacks it
-        try:
-            module = importlib.import_module(source)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"{flag} {reference}: {error}") from None
-    found = getattr(module, class_name, None)
+    found = getattr(import_source(source, flag), class_name, None)
     if found is None:
         raise UsageError(f"{flag} {reference}: {source} defines no {class_name}")
     if not (isinstance(found, type) and issubclass(found, base_class)):
-        raise UsageError(f"{flag} {reference}: {class_name} must subclass {SCRIPT_NAME}.{base_class.__name__}")
+        package = base_class.__module__.partition(".")[0].replace("dueling_toolkit", SCRIPT_NAME)
+        raise UsageError(f"{flag} {reference}: {class_name} must subclass {package}.{base_class.__name__}")
     return found
+
+
+def require_extra(module_name: str, extra: str, feature: str) -> None:
+    if not importlib.util.find_spec(module_name):
+        advice = f'run `uv run --extra {extra} ...`, or without uv `pip install ".[{extra}]"`'
+        raise UsageError(f"{feature} needs the optional package {module_name}; in the clone, {advice}")

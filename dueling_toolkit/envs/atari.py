@@ -1,6 +1,5 @@
 """Atari environments with the preprocessing of Wang et al. (2016)."""
 
-import importlib.util
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.system import CORE_COUNT
+from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.envs.wrappers import ResetResult, StepResult, get_reset_mask
 
 EVALUATION_EPSILON = 0.001  # as in the paper. It also ends the infinite loops of a greedy policy
@@ -22,8 +22,7 @@ def normalize_game_name(name: str) -> str:
 
 def find_game(name: str) -> str:
     """Return ALE's spelling of a game's name: "ms. pac-man" gives "MsPacman"."""
-    if not importlib.util.find_spec("ale_py"):
-        raise UsageError("Atari needs an optional package, which includes the games: pip install ale-py")
+    require_extra("ale_py", "atari", "Atari")
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

@@ -38,7 +38,10 @@ class Policy:
 
 
 def make_policy(
-    checkpoint: Checkpoint, settings_class: type[Settings] = Settings, agent_class: type[Agent] = Agent
+    checkpoint: Checkpoint,
+    settings_class: type[Settings] = Settings,
+    agent_class: type[Agent] = Agent,
+    env_options: SettingValues | None = None,
 ) -> Policy:
     settings = load_settings(checkpoint, settings_class)
     recorded_agent_class = find_agent_class(checkpoint, agent_class)
@@ -49,17 +52,17 @@ def make_policy(
         if recorded_agent_class:
             raise
         raise UsageError(f"{error}; pass --agent-class FILE.py:{checkpoint['agent_class']}") from None
-    policy = Policy(settings, network)
+    policy = Policy(settings.with_environment(env_options or {}), network)
     if "imported_from" in checkpoint:
         policy.conditions |= adapt_bare_weights(settings, network, checkpoint)
     return policy
 
 
 def load_policy(
-    path: str | Path, settings_class: type[Settings] = Settings, agent_class: type[Agent] = Agent
+    path: str | Path, settings_class: type[Settings] = Settings, agent_class: type[Agent] = Agent, **env_options: Any
 ) -> Policy:
     """Open a checkpoint, a run directory's best checkpoint, or a file that holds the course's network."""
     path = find_checkpoint(path)
     checkpoint = read_checkpoint(path)
     with prefix_errors(path):
-        return make_policy(checkpoint, settings_class, agent_class)
+        return make_policy(checkpoint, settings_class, agent_class, env_options)

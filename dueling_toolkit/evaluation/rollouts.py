@@ -11,8 +11,9 @@ import numpy as np
 from torch import nn
 
 from dueling_carracing import predict_q_values, to_batch
+from dueling_toolkit.common.errors import check_rewards
 from dueling_toolkit.common.signals import check_interrupt
-from dueling_toolkit.envs.seeds import FIRST_VALIDATION_SEED
+from dueling_toolkit.envs.seeds import FIRST_VALIDATION_SEED, seed_global_rngs
 from dueling_toolkit.tasks.settings import Settings
 
 MAX_BATCH_SIZE = 128
@@ -49,6 +50,7 @@ def run_batch(envs: gym.vector.VectorEnv, network: nn.Module, seed: int) -> list
         states, rewards, terminated, truncated, info = envs.step(q.argmax(1))
         q = predict_q_values(network, to_batch(states, shape)).numpy()
         values.append(q.max(1))
+        check_rewards(rewards)
         signals.append((rewards.copy(), terminated.copy(), truncated.copy()))
         if "training_signal" in info:
             training_signals.append(info["training_signal"])
@@ -64,8 +66,9 @@ def run_greedy_episodes(settings: Settings, network: nn.Module, count: int, purp
     """Run one episode on each of the first `count` validation seeds."""
     episodes = []
     for first in range(0, count, MAX_BATCH_SIZE):
-        with contextlib.closing(settings.make_envs(purpose, min(count - first, MAX_BATCH_SIZE))) as envs:
-            episodes += run_batch(envs, network, FIRST_VALIDATION_SEED + first)
+        seed, env_count = FIRST_VALIDATION_SEED + first, min(count - first, MAX_BATCH_SIZE)
+        with seed_global_rngs(seed), contextlib.closing(settings.make_envs(purpose, env_count)) as envs:
+            episodes += run_batch(envs, network, seed)
     return episodes
 
 
@@ -97,8 +100,25 @@ def compute_value_bias(episodes: Sequence[Episode], gamma: float) -> dict[str, f
     return {"predicted_q": float(predicted.mean()), "actual_return": float(actual.mean())}
 
 
-def measure_value_bias(settings: Settings, network: nn.Module, validation: Sequence[Episode]) -> dict[str, float]:
-    """Use the validation episodes if they report training's rewards, or else a quarter as many training episodes."""
+def get_return_range(rewards: np.ndarray, gamma: float) -> tuple[float, float]:
+    """Return the bounds of any discounted sum of such rewards."""
+    horizon = 1 / max(1 - gamma, 1e-9)
+    return horizon * float(rewards.min(initial=0)), horizon * float(rewards.max(initial=0))
+
+
+def measure_value_bias(
+    settings: Settings, network: nn.Module, validation: Sequence[Episode], training_rewards: np.ndarray
+) -> dict[str, float]:
+    """Use the validation episodes if they report training's rewards, or else a quarter as many training episodes.
+
+    A final Q that no sequence of the rewards seen could give has diverged, and the episode's last reward replaces it.
+    """
     episodes = [episode.shaped_episode for episode in validation if episode.shaped_episode]
     episodes = episodes or run_greedy_episodes(settings, network, math.ceil(len(validation) / 4), "train")
+    rewards = np.concatenate([training_rewards, *(episode.rewards for episode in episodes)])
+    minimum, maximum = get_return_range(rewards, settings.gamma)
+    for episode in episodes:
+        if not minimum <= episode.values[-1] <= maximum:
+            final_value = episode.rewards[-1] * min(1 / max(1 - settings.gamma, 1e-9), len(episode.rewards))
+            episode.values = np.append(episode.values[:-1], final_value)
     return compute_value_bias(episodes, settings.gamma)

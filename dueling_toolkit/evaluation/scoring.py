@@ -13,9 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from dueling_toolkit.checkpoints.records import SettingValues
+from dueling_toolkit.common.errors import check_rewards
 from dueling_toolkit.common.processes import create_process_pool
 from dueling_toolkit.common.signals import check_interrupt, defer_interrupts
 from dueling_toolkit.common.system import use_one_thread
+from dueling_toolkit.envs.seeds import seed_global_rngs
 from dueling_toolkit.evaluation.policy import Policy
 from dueling_toolkit.evaluation.statistics import compute_confidence_interval
 from dueling_toolkit.tasks.settings import EpisodeResult
@@ -53,9 +55,10 @@ def run_episode(env: gym.Env, policy: Callable[[Any], Any], seed: int) -> Iterat
 
 
 def score_episode(policy: Policy, seed: int) -> EpisodeResult:
-    with defer_interrupts(), use_one_thread(), policy.settings.make_env("score") as env:
+    with defer_interrupts(), use_one_thread(), seed_global_rngs(seed), policy.settings.make_env("score") as env:
         [last] = deque(run_episode(env, policy, seed), maxlen=1)
         outcome = policy.settings.get_episode_outcome(env, last.info)
+    check_rewards(last.score)
     return {"seed": seed, "score": last.score, **outcome}
 
 

@@ -26,8 +26,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def choose_score_format(scores: Sample) -> str:
-    """Return one decimal place, or three for a task such as FrozenLake, whose scores are all small."""
-    return ".1f" if np.abs(scores).max(initial=0) >= 10 else ".3f"
+    """Return one decimal place, or for a task whose scores are all small, three places or three significant digits."""
+    magnitude = np.abs(scores).max(initial=0)
+    return ".1f" if magnitude >= 10 else ".3g" if 0 < magnitude < 0.1 else ".3f"
+
+
+def round_score(score: float) -> float:
+    """Round for a CSV file: to three decimal places, or to three significant digits if that keeps more."""
+    return round(score, 3) if abs(score) >= 0.1 else float(f"{score:.3g}")
 
 
 def format_interval(interval: Sequence[float] | None, number_format: str = ".1f") -> str:

@@ -1,6 +1,5 @@
 """Build the agent that a Settings object describes."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -17,6 +16,7 @@ from dueling_toolkit.agents.muon import MuonWithAdam
 from dueling_toolkit.agents.replay import PrioritizedMemory, estimate_buffer_bytes
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.system import get_memory_limit_bytes, select_device
+from dueling_toolkit.envs.seeds import seed_global_rngs
 from dueling_toolkit.tasks.settings import AGENT_PARAMETERS, Settings
 
 BATCH_COPIES = 4  # float32 copies of a batch's states during an update, activations included
@@ -62,7 +62,9 @@ def make_agent(settings: Settings, agent_class: type[Agent] = Agent) -> Agent:
     torch.manual_seed(settings.seed)
     np.random.seed(settings.seed)
     kwargs = {parameter: getattr(settings, name) for parameter, name in AGENT_PARAMETERS.items()}
-    kwargs |= {"network": settings.make_network(shape, action_count), "device": select_device(settings.device).type}
+    network = kwargs["network"] = settings.make_network(shape, action_count)
+    has_convolutions = any(parameter.ndim > 2 for parameter in network.parameters())
+    kwargs["device"] = select_device(settings.device, prefers_accelerator=has_convolutions or settings.bf16).type
     if settings.optimizer == "muon":
         kwargs["optimizer"] = functools.partial(MuonWithAdam, action_count=action_count)
     if settings.priority or settings.n_steps > 1:
@@ -83,9 +85,7 @@ def make_agent(settings: Settings, agent_class: type[Agent] = Agent) -> Agent:
 def make_cpu_network(settings: Settings, agent_class: type[Agent] = Agent) -> nn.Module:
     """Return the policy's network in float32 and evaluation mode. An Agent subclass can replace it in __init__."""
     settings = dataclasses.replace(settings, device="cpu", bf16=False, buffer_size=settings.n_steps * settings.num_envs)
-    numpy_state = np.random.get_state()
-    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as cleanup:
-        cleanup.callback(np.random.set_state, numpy_state)
+    with torch.random.fork_rng(devices=[]), seed_global_rngs(settings.seed):
         if agent_class.__init__ is not Agent.__init__:
             return make_agent(settings, agent_class).updating_net.eval()
         return settings.make_network(*get_env_shapes(settings)[1:]).eval()

@@ -34,6 +34,7 @@ class FieldSpec:
     minimum: float = -math.inf
     maximum: float = math.inf
     choices: tuple[str, ...] = ()
+    metavar: str = ""  # if set, the flag takes several values
     aliases: tuple[str, ...] = ()
     alternative: tuple[Any, ...] = ()  # (a setting that disables this one's default, the value that it then has)
     validator: Callable[[Any], Any] | None = None  # replaces the other checks, and returns the normalised value

@@ -1,24 +1,31 @@
 """Any Gymnasium task with discrete actions (--env-id)."""
 
-import importlib
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from dueling_toolkit.agents.networks import Affine, make_centered_conv_trunk, make_dense_layers
+from dueling_toolkit.agents.networks import Affine, Standardize, make_centered_conv_trunk, make_dense_layers
 from dueling_toolkit.checkpoints.records import SettingValues
+from dueling_toolkit.common.console import print_warning
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.envs.wrappers import StepResult
+from dueling_toolkit.envs import adapters
+from dueling_toolkit.envs.seeds import get_training_seed, seed_global_rngs
+from dueling_toolkit.tasks import user_envs
 from dueling_toolkit.tasks.fields import define_setting
-from dueling_toolkit.tasks.settings import Settings
+from dueling_toolkit.tasks.settings import EpisodeResult, Settings
+from dueling_toolkit.tasks.user_envs import WRAPPERS, find_gym_spec, get_name
 
-MIN_IMAGE_SIZE = 36  # smaller grids are flattened to vectors
-FALLBACK_STEP_LIMITS = {False: 1000, True: 27_000}  # by whether states are images, for a task with no time limit
+IMAGE_FALLBACK_STEPS = 27_000
 MAX_SCALED_RANGE = 2.5  # wider bounds, such as those of velocities, are usually far beyond the typical values
+STATISTICS_STEPS = (200, 2000)  # the range of the random steps that measure the observations: 1% of the run
 TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
     "gamma": 0.99,
     "n_steps": 1,
@@ -31,65 +38,14 @@ TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
 }
 
 
-class ScaleReward(gym.vector.VectorWrapper):
-    """Scale rewards, or with `report_only` put the scaled step in info["training_signal"], as RewardShaping does."""
-
-    def __init__(self, envs: gym.vector.VectorEnv, scale: float, report_only: bool) -> None:
-        super().__init__(envs)
-        self.scale, self.report_only = scale, report_only
-
-    def step(self, actions: Any) -> StepResult:
-        states, rewards, terminated, truncated, info = self.env.step(actions)
-        if self.report_only:
-            info["training_signal"] = self.scale * rewards, terminated, truncated
-            return states, rewards, terminated, truncated, info
-        return states, self.scale * rewards, terminated, truncated, info
-
-
-def is_image_space(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Box) and sum(size >= MIN_IMAGE_SIZE for size in space.shape) >= 2
-
-
-def adapt_images(env: gym.Env) -> gym.Env:
-    """Convert gray or RGB images to stacks (4, 84, 84). Channel-first states pass through."""
-    space: Any = env.observation_space
-    if space.dtype != np.uint8 or len(space.shape) > 3:
-        raise UsageError(f"image observations must be uint8 with 2 or 3 dimensions, not {space}")
-    if len(space.shape) == 3 and space.shape[0] < MIN_IMAGE_SIZE:
-        return env
-    env = gym.wrappers.TransformObservation(env, np.asarray, gym.spaces.Box(0, 255, space.shape, np.uint8))
-    if space.shape[2:] == (3,):
-        env = gym.wrappers.GrayscaleObservation(env)
-    elif space.shape[2:] == (1,):
-        env = gym.wrappers.ReshapeObservation(env, space.shape[:2])
-    elif space.shape[2:]:
-        raise UsageError(f"a channel-last image must have 1 or 3 channels, not shape {space.shape}")
-    return gym.wrappers.FrameStackObservation(gym.wrappers.ResizeObservation(env, (84, 84)), 4)
-
-
-def adapt_vectors(env: gym.Env) -> gym.Env:
-    """Flatten observations to float32 vectors. A discrete value becomes a one-hot vector."""
-    space: Any = env.observation_space
-    if isinstance(space, gym.spaces.Box) and len(space.shape) == 1 and space.dtype == np.float32:
-        return env
-    if not space.is_np_flattenable:
-        raise UsageError(f"observations must have a fixed size, and this task has {space}")
-    flat_space: Any = gym.spaces.flatten_space(space)
-    with np.errstate(over="ignore"):
-        vector_space = gym.spaces.Box(flat_space.low.astype(np.float32), flat_space.high.astype(np.float32))
-    return gym.wrappers.TransformObservation(
-        env, lambda observation: np.asarray(gym.spaces.flatten(space, observation), np.float32), vector_space
-    )
-
-
-def make_vector_trunk(space: gym.spaces.Box, width: int, layer_norm: bool) -> nn.Sequential:
-    """Scale narrowly bounded inputs, except one-hot ones, to the range -2 to 2, and apply two dense layers."""
+def make_bounds_scaling(space: Any) -> Affine:
+    """Scale narrowly bounded inputs, except one-hot ones, to the range -2 to 2."""
     low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (space.low, space.high))
     is_binary = (low == 0) & (high == 1)
     is_bytes = (low == 0) & (high == 255)
     is_scaled = ((high - low < MAX_SCALED_RANGE) & (high > low) & ~is_binary) | is_bytes
     mean, gain = torch.where(is_scaled, (low + high) / 2, 0), torch.where(is_scaled, 4 / (high - low), 1)
-    return nn.Sequential(Affine(mean.float(), gain.float()), *make_dense_layers(len(low), width, layer_norm))
+    return Affine(mean.float(), gain.float())
 
 
 @dataclass(frozen=True)
@@ -113,96 +69,154 @@ class GymTask(Settings):
     eval_episodes: int = 20
     final_episodes: int = 100
 
-    env_id: str = define_setting("CartPole-v1", "any Gymnasium task with discrete actions, as its id or module:id")
+    env_id: str = define_setting("CartPole-v1", "any Gymnasium task with discrete actions: Id, module:Id or FILE.py:Id")
+    env_kwargs: Any = define_setting(
+        (), "arguments of gym.make", validator=user_envs.normalize_env_kwargs, metavar="KEY=VALUE"
+    )
+    env_wrapper: Any = define_setting(
+        (), "wrappers, innermost first", validator=user_envs.normalize_wrappers, metavar="FILE.py:CLASS"
+    )
     max_episode_steps: int = define_setting(0, "the episode step limit; 0 keeps the task's own")
-    reward_scale: float = define_setting(0.1, "factor on training rewards", 1e-6, 1000)
+    fallback_steps: int = define_setting(10_000, "the step limit of a task that has vector states and no limit", 1)
+    reward_scale: float = define_setting(0.1, "factor on training rewards", 1e-9, 1e9)
     hidden_size: int = define_setting(128, "the MLP's width; each stream has half of it", 2, 4096)
     layer_norm: bool = define_setting(True, "LayerNorm in the MLP")
+    standardise: bool = define_setting(True, "scale vectors by measured statistics, instead of by their bounds")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.env_id.rpartition(":")[2] not in gym.registry:
-            import_env_module(self.env_id)
+        if get_name(self.env_id) not in gym.registry:
+            user_envs.import_env(self.env_id)
+        for reference in self.env_wrapper:
+            if get_name(reference) not in WRAPPERS:
+                user_envs.import_wrapper(reference)
 
     @classmethod
     def from_dict(cls, values: SettingValues) -> Self:
-        find_gym_spec(str(values.get("env_id", cls.env_id)))  # a file must not be able to cause an import
+        """Reject what the user has not named, since a file must not be able to cause an import."""
+        env_id = str(values.get("env_id", cls.env_id))
+        references = user_envs.normalize_wrappers(values.get("env_wrapper", ()))
+        if any(get_name(reference) not in WRAPPERS for reference in references):
+            raise UsageError(f"its task has wrappers; pass --env-id {env_id} --env-wrapper {' '.join(references)}")
+        find_gym_spec(env_id)
         return super().from_dict(values)
 
-    def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        return vars(self), find_gym_spec(self.env_id)
+    def __getstate__(self) -> tuple[Any, ...]:
+        spec = find_gym_spec(self.env_id)
+        if isinstance(spec.entry_point, str):  # a worker may be unable to import the user's file by name
+            spec = dataclasses.replace(spec, entry_point=gym.envs.registration.load_env_creator(spec.entry_point))
+        return vars(self), spec, {name: WRAPPERS[name] for name in map(get_name, self.env_wrapper)}
 
-    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
-        """Register the environment in this process too."""
-        attributes, spec = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """Register the environment and its wrappers in this process too."""
+        attributes, spec, wrappers = state
         vars(self).update(attributes)
+        WRAPPERS.update(wrappers)
         if not spec.id.startswith("ALE/"):
             gym.registry.setdefault(spec.id, spec)
 
-    def make_base_env(self) -> gym.Env:
-        spec = find_gym_spec(self.env_id)
+    def with_environment(self, options: SettingValues) -> Self:
+        requested = dataclasses.replace(self, **options)
+        names = [list(map(get_name, (task.env_id, *task.env_wrapper))) for task in (self, requested)]
+        if names[0] != names[1]:
+            raise UsageError(f"it was trained on {' with '.join(names[0])}, not on {' with '.join(names[1])}")
+        kept_kwargs = [item for item in self.env_kwargs if item not in requested.env_kwargs]
+        return dataclasses.replace(self, env_kwargs=(*kept_kwargs, *requested.env_kwargs))  # the later value wins
+
+    def make_base_env(self, **options: Any) -> gym.Env:
+        """Return the user's environment inside the user's wrappers."""
+        options = {"disable_env_checker": True, **options, **user_envs.parse_env_kwargs(self.env_kwargs)}
+        if self.max_episode_steps:
+            options["max_episode_steps"] = self.max_episode_steps
         try:
-            env = gym.make(spec, max_episode_steps=self.max_episode_steps or None, disable_env_checker=True)
-        except (gym.error.Error, ImportError) as error:
+            env = gym.make(find_gym_spec(self.env_id), **options)
+        except (gym.error.Error, ImportError, TypeError) as error:
             raise UsageError(f"--env-id {self.env_id}: {error}") from None
+        for reference in self.env_wrapper:
+            env = WRAPPERS[get_name(reference)](env)
         if not isinstance(env.action_space, gym.spaces.Discrete):
-            advice = ". For CarRacing, omit --env-id" if spec.name == "CarRacing" else ""
-            raise UsageError(f"DQN needs discrete actions, and {self.env_id} has {env.action_space}{advice}")
+            advice = "choose some with --env-kwargs or an --env-wrapper"
+            raise UsageError(f"DQN needs discrete actions, and {self.env_id} has {env.action_space}; {advice}")
         return env
 
     def make_env(self, purpose: str) -> gym.Env:
-        env = self.make_base_env()
-        if purpose == "score" and "rgb_array" in env.metadata.get("render_modes", ()):
-            with env:
-                env = gym.make(env.spec or find_gym_spec(self.env_id), render_mode="rgb_array")
-        has_images = is_image_space(env.observation_space)
-        if not (env.spec and env.spec.max_episode_steps):
-            env = gym.wrappers.TimeLimit(env, FALLBACK_STEP_LIMITS[has_images])
-        action_space: Any = env.action_space
-        if first_action := int(action_space.start):
-            env = gym.wrappers.TransformAction(
-                env, lambda action: first_action + int(action), gym.spaces.Discrete(action_space.n)
-            )
-        env = adapt_images(env) if has_images else adapt_vectors(env)
+        env = None
+        if purpose == "score":  # the task may have no such mode, or no such parameter
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                env = self.make_base_env(render_mode="rgb_array")
+        return self.adapt_env(env or self.make_base_env(), purpose)
+
+    def adapt_env(self, env: gym.Env, purpose: str) -> gym.Env:
+        has_images = adapters.is_image_space(env.observation_space)
+        has_limit = any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in adapters.list_wrappers(env))
+        env = adapters.PlainSteps(env, keeps_info=purpose == "score")
+        if not has_limit:
+            env = adapters.FallbackTimeLimit(env, IMAGE_FALLBACK_STEPS if has_images else self.fallback_steps)
+        env = adapters.adapt_images(env) if has_images else adapters.adapt_vectors(env)
         return gym.wrappers.RecordEpisodeStatistics(env) if purpose == "train" else env
 
     def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
-        return ScaleReward(super().make_envs(purpose, count), self.reward_scale, report_only=purpose != "train")
+        return adapters.ScaleReward(super().make_envs(purpose, count), self.reward_scale, purpose != "train")
 
-    def get_observation_space(self) -> Any:
-        with self.make_env("validate") as env:
-            return env.observation_space
+    def check_environment(self) -> None:
+        with warnings.catch_warnings(record=True, action="always") as checker_warnings, seed_global_rngs(self.seed):
+            try:
+                with self.adapt_env(self.make_base_env(disable_env_checker=False), "score") as env:
+                    _, info = env.reset(seed=get_training_seed(self.seed, 0))
+                    env.step(0)
+            except UsageError:
+                raise
+            except Exception as error:
+                raise UsageError(user_envs.format_env_error(self.env_id, error, checker_warnings)) from error
+        for wrapper in adapters.list_wrappers(env):
+            if isinstance(wrapper, adapters.RUNNING_NORMALIZERS) and wrapper.update_running_mean:
+                raise UsageError(
+                    f"{self.env_id} applies {type(wrapper).__name__}, whose statistics differ in each copy of the "
+                    "environment; remove it. This trainer standardises observations itself, and has --reward-scale"
+                )
+        if "action_mask" in info:
+            print_warning('info["action_mask"] is not used; the agent has to learn which actions have no effect')
+
+    def sample_observations(self) -> torch.Tensor:
+        """Return the states of random play in training episodes."""
+        seed, rng = get_training_seed(self.seed, 0), np.random.default_rng(self.seed)
+        with seed_global_rngs(seed), self.make_env("train") as env:
+            states, action_space = [env.reset(seed=seed)[0]], cast(gym.spaces.Discrete, env.action_space)
+            for action in rng.integers(action_space.n, size=np.clip(self.total_steps // 100, *STATISTICS_STEPS)):
+                state, _, terminated, truncated, _ = env.step(action)
+                states += [state, env.reset()[0]] if terminated or truncated else [state]
+        adapters.check_observations(np.array(states))
+        return torch.from_numpy(np.array(states))
 
     def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
         if len(shape) > 1:
             return super().make_network(shape, actions, **{"trunk": make_centered_conv_trunk} | options)
-        trunk = make_vector_trunk(self.get_observation_space(), self.hidden_size, self.layer_norm)
+        if self.standardise:
+            scaling: nn.Module = Standardize(self.sample_observations())
+        else:
+            with self.make_env("validate") as env:
+                scaling = make_bounds_scaling(env.observation_space)
+        trunk = nn.Sequential(scaling, *make_dense_layers(shape[0], self.hidden_size, self.layer_norm))
         return super().make_network(
             shape, actions, **{"trunk": lambda _: trunk, "hidden": self.hidden_size // 2} | options
         )
 
     def get_nonstandard_settings(self) -> SettingValues:
-        return {"env_id": self.env_id} | (
-            {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
-        )
+        texts = {"env_kwargs": " ".join(self.env_kwargs), "env_wrapper": " ".join(self.env_wrapper)}
+        values = {"env_id": self.env_id, **texts, "max_episode_steps": self.max_episode_steps}
+        return {name: value for name, value in values.items() if value}
 
+    def get_episode_outcome(self, env: gym.Env, info: dict[str, Any]) -> dict[str, Any]:
+        return {"fallback_limit": info["fallback_limit"]} if "fallback_limit" in info else {}
 
-def import_env_module(env_id: str) -> None:
-    """Import the module of a "module:id", which registers the environment."""
-    if module_name := env_id.rpartition(":")[0]:
-        try:
-            importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            raise UsageError(f"--env-id {env_id}: {error}") from None
+    def summarize_episodes(self, results: Sequence[EpisodeResult]) -> dict[str, Any]:
+        count = sum("fallback_limit" in result for result in results)
+        return {"ended_by_fallback_limit": count} if count else {}
 
-
-def find_gym_spec(env_id: str) -> Any:
-    """Look up `env_id` without importing its module."""
-    module_name, _, name = env_id.rpartition(":")
-    if name.startswith("ALE/"):
-        import_env_module(f"ale_py:{name}")
-    try:
-        return gym.spec(name)
-    except gym.error.Error as error:
-        advice = f" To import {module_name}, pass --env-id {env_id}." if module_name else ""
-        raise UsageError(f"--env-id {env_id}: {error}{advice}") from None
+    def format_episodes(self, results: Sequence[EpisodeResult]) -> list[str]:
+        limits = [result["fallback_limit"] for result in results if "fallback_limit" in result]
+        return [
+            f"{len(limits)} of {len(results)} episodes were ended by this trainer's limit of {limit:,} steps, "
+            "since the task has none; --max-episode-steps sets another"
+            for limit in limits[:1]
+        ]

@@ -24,9 +24,11 @@ from dueling_toolkit.tasks.precedence import EffectiveValue
 from dueling_toolkit.tasks.racing_networks import make_mlp_trunk
 from dueling_toolkit.tasks.racing_presets import FINE_ACTIONS_VALUES, FULL_FRAME_VALUES, PRESETS
 from dueling_toolkit.tasks.settings import EpisodeResult, Settings
+from dueling_toolkit.tasks.user_envs import normalize_env_kwargs, parse_env_kwargs
 
 FRAMES_PER_TRAINING_TRACK = 8000  # with training_tracks=0. Generating a track costs as much as several laps
 VALUES_WITHOUT_SIMULATOR = {"direct_glance": False, "random_starts": 0.0, "training_tracks": 0}
+ENV_OPTIONS = {"domain_randomize", "lap_complete_percent"}
 LAP_FINISHED = "lap finished"
 ENDINGS = {True: LAP_FINISHED, False: "left the playfield", None: "out of time"}  # by info["lap_finished"]
 
@@ -61,6 +63,12 @@ class Racing(Settings):
     frame_skip: int = define_setting(4, "frames per step", 1, MAX_FRAME_SKIP)
     renderer: str = define_setting(
         "quick", "train and validate in the batched simulator or in Gymnasium's", choices=("quick", "stock")
+    )
+    env_kwargs: Any = define_setting(
+        (),
+        "CarRacing's own options, such as domain_randomize=True",
+        validator=normalize_env_kwargs,
+        metavar="KEY=VALUE",
     )
     glance: bool = define_setting(True, "an MLP on a downsampled observation, instead of the course's convolutions")
     glances: int = define_setting(1, "newest frames in the downsampled observation", 1, 4)
@@ -155,8 +163,15 @@ class Racing(Settings):
         from dueling_toolkit.envs.box2d import Box2DTelemetry  # deferred, so that other tasks import no Box2D
         from dueling_toolkit.envs.single import make_env
 
-        env = make_env("stock", self.actions, self.frame_skip)
+        options = parse_env_kwargs(self.env_kwargs)
+        if unknown := options.keys() - ENV_OPTIONS:
+            raise UsageError(f"CarRacing's --env-kwargs are {' and '.join(sorted(ENV_OPTIONS))}, not {min(unknown)}")
+        env = make_env("stock", self.actions, self.frame_skip, **options)
         return env if purpose == "score" else Box2DTelemetry(env)
+
+    def check_environment(self) -> None:
+        if self.env_kwargs and self.renderer != "stock":
+            raise UsageError("training with --env-kwargs needs --renderer stock, which is Gymnasium's own environment")
 
     def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
         from dueling_toolkit.envs.simulator import QuickCarRacing
@@ -218,6 +233,8 @@ class Racing(Settings):
             )
         if self.frame_skip != 4:
             nonstandard["frame_skip"] = self.frame_skip
+        if self.env_kwargs:
+            nonstandard["env_kwargs"] = " ".join(self.env_kwargs)
         return nonstandard
 
     def get_episode_outcome(self, env: gym.Env, info: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from dueling_toolkit.agents.networks import make_dueling_network
 from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
-from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.common.processes import MAX_WORKERS
 from dueling_toolkit.common.system import CORE_COUNT, DEFAULT_CORE_COUNT, has_native_bf16, select_device
 from dueling_toolkit.envs.seeds import MAX_ENVS, MAX_SCORING_SEED
@@ -26,6 +26,7 @@ from dueling_toolkit.tasks.fields import (
 )
 from dueling_toolkit.tasks.precedence import EffectiveValue, check_names, resolve_settings
 
+ENVIRONMENT_SETTINGS = ("env_id", "env_wrapper", "env_kwargs")
 # The setting that each parameter of Agent receives.
 AGENT_PARAMETERS = {
     "double_q": "double_q",
@@ -171,6 +172,15 @@ class Settings:
 
     def uses_bf16(self) -> bool:
         return self.bf16 and has_native_bf16(select_device(self.device))
+
+    def with_environment(self, options: SettingValues) -> Self:
+        """Apply the ENVIRONMENT_SETTINGS of a command that opens a checkpoint, or raise UsageError."""
+        if unknown := options.keys() - ({"env_kwargs"} & get_field_specs(type(self)).keys()):
+            raise UsageError(f"it is for the task {self.task}, which cannot take {format_flag(min(unknown))}")
+        return dataclasses.replace(self, **options)
+
+    def check_environment(self) -> None:
+        """Before a run, raise UsageError if the task cannot be trained."""
 
     def make_env(self, purpose: str) -> gym.Env:
         """Return an environment to "train", "validate" or "score" in. Training reads info["episode"]["r"]."""

@@ -1,7 +1,6 @@
 """The metrics log: metrics.csv, TensorBoard and status lines."""
 
 import contextlib
-import importlib.util
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +12,14 @@ from dueling_toolkit.checkpoints.records import METRIC_COLUMNS, MetricsRow
 from dueling_toolkit.common.console import warn_on_error
 from dueling_toolkit.common.csv_files import encode_csv
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.training.run_directory import RunDirectory
 
 RESERVED_COLUMNS = frozenset(METRIC_COLUMNS) - {"q_values", "epsilon"}
+
+
+def round_metric(value: float) -> float:
+    return round(value, 5) if abs(value) >= 1e-3 else float(f"{value:.3g}")
 
 
 def format_metrics(row: MetricsRow) -> str:
@@ -26,8 +30,8 @@ def format_metrics(row: MetricsRow) -> str:
 
 class MetricsLog:
     def __init__(self, directory: RunDirectory, use_tensorboard: bool) -> None:
-        if use_tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise UsageError("--tensorboard needs an optional package: pip install tensorboard")
+        if use_tensorboard:
+            require_extra("tensorboard", "tensorboard", "--tensorboard")
         self.directory, self.use_tensorboard = directory, use_tensorboard
         self.rows: list[MetricsRow] = []
         self.pending_metrics: dict[str, list[float]] = defaultdict(list)  # values since the latest row
@@ -63,7 +67,7 @@ class MetricsLog:
         """Append a row of `values` and the means of the pending metrics."""
         means = {name: float(f"{np.mean(pending):.6g}") for name, pending in self.pending_metrics.items()}
         self.pending_metrics.clear()
-        row = dict.fromkeys(METRIC_COLUMNS) | {name: round(value or 0, 5) for name, value in values.items()} | means
+        row = dict.fromkeys(METRIC_COLUMNS) | {name: round_metric(value or 0) for name, value in values.items()} | means
         self.rows.append(row)
         self.write_or_warn()
         if self.summary_writer:

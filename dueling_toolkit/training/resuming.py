@@ -11,7 +11,7 @@ from dueling_toolkit.checkpoints.records import Checkpoint, InactiveSetting, Set
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS, resolve_settings
 from dueling_toolkit.tasks.registry import check_agent_class, load_settings
-from dueling_toolkit.tasks.settings import Settings
+from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
 from dueling_toolkit.training.run_directory import RunDirectory
 
 LIMIT_SETTINGS = ("total_steps", "total_episodes")
@@ -61,6 +61,8 @@ def reject_config_edits(directory: Path, saved: SettingValues, requested: Settin
 def load_resume_state(
     path: str | Path, settings_class: type[Settings], agent_class: type[Agent], overrides: SettingValues
 ) -> ResumeState:
+    env_options = {name: value for name, value in overrides.items() if name in ENVIRONMENT_SETTINGS}
+    overrides = {name: value for name, value in overrides.items() if name not in env_options}
     if forbidden := overrides.keys() - set(RESUME_SETTINGS):
         raise UsageError(f"{format_flag(min(forbidden))} cannot change on resume; start a new run with --init-from")
     path = find_resume_checkpoint(path)
@@ -71,6 +73,8 @@ def load_resume_state(
             raise UsageError("it holds only a policy; to train it further, use --init-from")
         check_agent_class(checkpoint, agent_class)
         saved = load_settings(checkpoint, settings_class)
+        if saved.with_environment(env_options) != saved:
+            raise UsageError("--env-kwargs cannot change on resume; start a new run with --init-from")
     changed_overrides = {name: value for name, value in overrides.items() if value != getattr(saved, name)}
     if changed_overrides.keys() & set(LIMIT_SETTINGS):  # an unchanged limit beside a changed one is still explicit
         changed_overrides = overrides

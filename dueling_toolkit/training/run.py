@@ -11,8 +11,9 @@ import gymnasium as gym
 from tqdm import tqdm
 
 from dueling_carracing import Agent, Progress
-from dueling_toolkit.agents.compatibility import load_policy_weights
+from dueling_toolkit.agents.compatibility import check_batch_independence, load_policy_weights
 from dueling_toolkit.agents.networks import copy_to_cpu
+from dueling_toolkit.agents.provenance import find_changed_sources
 from dueling_toolkit.checkpoints.agent_state import decode_value
 from dueling_toolkit.checkpoints.migrations import CONVERGED_EMA_UPDATES
 from dueling_toolkit.checkpoints.reader import read_checkpoint
@@ -59,8 +60,10 @@ class Run(Progress):
         if not resume_state:
             self.directory.check_ownership()
             session.check_run_length(settings)
+            settings.check_environment()
         self.log = MetricsLog(self.directory, settings.tensorboard)
         super().__init__(make_agent(settings, agent_class))
+        check_batch_independence(copy_to_cpu(self.agent.updating_net), self.agent.buffer.shape)
         self.batch_size, self.learning_starts = settings.batch_size, session.get_learning_starts(settings)
         self.train_frequency = settings.train_frequency
         self.target_network_frequency = settings.target_network_frequency
@@ -99,6 +102,8 @@ class Run(Progress):
         with prefix_errors(resume_state.path):
             load_policy_weights(copy_to_cpu(self.average.network), checkpoint, self.agent.buffer.shape)
         self.average.network.load_state_dict(checkpoint["driver"])
+        if changed_names := find_changed_sources(checkpoint, self.writer.header["code"]):
+            print_status(f"note: {', '.join(changed_names)} changed after {resume_state.path} was written")
         self.agent.load_state_dict(decode_value(state["agent"], self.agent.state_dict()))
         self.step = self.previous_step = checkpoint["step"]
         self.episodes, self.updates, self.seconds = state["episodes"], state["updates"], state["seconds"]
@@ -257,7 +262,8 @@ class Run(Progress):
             self.directory.delete("score.json")  # it described the previous best.pt
             contents = {"validation_score": float(scores.mean()), "to_beat": selector.best_score_threshold}
             self.writer.write_checkpoint("best.pt", network, self.step, **contents)
-        return {"validation_score": float(scores.mean()), **measure_value_bias(settings, network, episodes)}
+        value_bias = measure_value_bias(settings, network, episodes, self.agent.buffer.R1)
+        return {"validation_score": float(scores.mean()), **value_bias}
 
     def add_row(self, validation: MetricsRow) -> None:
         counters = {"step": self.step, "seconds": time.monotonic() - self.start_time, "episodes": self.episodes}

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,7 @@ def configure_process(settings: Settings, step: int) -> None:
     torch.backends.cudnn.deterministic = True
     torch.manual_seed(settings.seed + step)
     np.random.seed([settings.seed, step])
+    random.seed(settings.seed + step)
 
 
 @contextlib.contextmanager
@@ -47,9 +49,10 @@ def translate_training_errors(run: Progress) -> Iterator[None]:
     try:
         yield
     except FloatingPointError as error:
+        has_finite_rewards = np.isfinite(run.agent.buffer.R1).all()
+        advice = "try a lower --learning-rate" if has_finite_rewards else "a stored reward is NaN or infinite"
         raise DivergenceError(
-            f"training diverged at step {run.step}: {error}. "
-            "The last finite checkpoint is kept; try a lower --learning-rate"
+            f"training diverged at step {run.step}: {error}. The last finite checkpoint is kept; {advice}"
         ) from None
     except Exception as error:
         if not is_out_of_memory(error):

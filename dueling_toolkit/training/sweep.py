@@ -3,29 +3,41 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import queue
 import sys
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from dueling_toolkit.agents.provenance import describe_code
+from dueling_toolkit.agents.provenance import describe_code, find_changed_sources
 from dueling_toolkit.agents.replay import estimate_buffer_bytes
 from dueling_toolkit.checkpoints.config import read_config
-from dueling_toolkit.common.console import print_status
+from dueling_toolkit.checkpoints.records import CodeRecord
+from dueling_toolkit.common.console import print_status, print_warning
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
 from dueling_toolkit.common.locks import lock_directory
+from dueling_toolkit.common.signals import check_interrupt
 from dueling_toolkit.common.system import CORE_COUNT, get_memory_limit_bytes
-from dueling_toolkit.common.user_code import ScriptSource, capture_script
+from dueling_toolkit.common.user_code import ScriptSource, capture_script, require_extra
 from dueling_toolkit.tasks.construction import get_env_shapes
 from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS
 from dueling_toolkit.tasks.registry import check_agent_class
 from dueling_toolkit.tasks.settings import Settings
-from dueling_toolkit.training.jobs import LOG_NAME, Files, JobFunction, JobRunner, Variant, read_files, write_files
+from dueling_toolkit.training.jobs import (
+    LOG_NAME,
+    POLL_SECONDS,
+    Files,
+    JobFunction,
+    JobRunner,
+    Variant,
+    read_files,
+    write_files,
+)
 from dueling_toolkit.training.session import check_run_length
 
 DEFAULT_JOB_COUNT = min(CORE_COUNT, 8)  # a container can see many more cores than its quota allows
@@ -57,10 +69,9 @@ def submit_local_jobs(
 def submit_remote_jobs(
     payloads: dict[Path, bytes], script: ScriptSource, address: str, cleanup: contextlib.ExitStack
 ) -> Submitted:
-    try:
-        from distributed import Client, Event
-    except ImportError:
-        raise UsageError('--scheduler needs an optional package: pip install "dask[distributed]"') from None
+    require_extra("distributed", "cluster", "--scheduler")
+    from distributed import Client, Event
+
     try:
         client = cleanup.enter_context(Client(address, timeout=10))
     except (OSError, ValueError) as error:
@@ -84,9 +95,10 @@ def limit_jobs_by_memory(job_count: int, settings: Settings) -> int:
     return max(int(min(job_count, get_memory_limit_bytes() / run_bytes)), 1)
 
 
-def check_same_variant(directory: Path, variant: Variant) -> None:
+def check_same_variant(directory: Path, variant: Variant, code: CodeRecord) -> list[str]:
+    """Raise UsageError if `directory` has a run of another variant. Return the sources that have changed since."""
     if not (directory / "config.json").exists():
-        return
+        return []
     config, settings = read_config(directory), variant.settings
     with prefix_errors(directory):
         settings.check_task(config["task"])
@@ -99,6 +111,7 @@ def check_same_variant(directory: Path, variant: Variant) -> None:
             if name not in ignored_names and saved_values[name] != value:
                 difference = f"{format_flag(name)} {saved_values[name]}, not {value}"
                 raise UsageError(f"it was run with {difference}; choose another output directory")
+    return find_changed_sources(config, code)
 
 
 def collect_job_result(future: Any, partial_directory: Path) -> str:
@@ -112,6 +125,15 @@ def collect_job_result(future: Any, partial_directory: Path) -> str:
         return error
     except Exception as error:  # a cluster has many failure modes, and the other runs should continue
         return str(error) or repr(error)
+
+
+def poll_completed(futures: Iterable[Any]) -> Iterator[Any]:
+    """Like as_completed, whose wait Ctrl-C cannot interrupt on Windows."""
+    pending = set(futures)
+    while pending:
+        done, pending = concurrent.futures.wait(pending, POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        yield from done
+        check_interrupt()
 
 
 def run_sweep(
@@ -129,17 +151,24 @@ def run_sweep(
     variants = {name: run if isinstance(run, Variant) else Variant(run) for name, run in runs.items()}
     if (output_directory / "last.pt").exists():
         raise UsageError(f"{output_directory} holds a single run; choose another output directory")
-    for name, (settings, agent_class) in variants.items():
-        check_run_length(settings)
+    get_code, changed_names = functools.cache(describe_code), set()
+    for name, variant in variants.items():
+        check_run_length(variant.settings)
+        code = get_code(type(variant.settings), variant.agent_class)
         partial_directory = output_directory / f"{name}.partial"
         for directory in (output_directory / name, partial_directory):
-            check_same_variant(directory, variants[name])
+            changed_names.update(check_same_variant(directory, variant, code))
         if not (output_directory / name).exists():
-            job = (job_function, variants[name], describe_code(type(settings), agent_class))
-            payloads[partial_directory] = cloudpickle.dumps(job)
+            payloads[partial_directory] = cloudpickle.dumps((job_function, variant, code))
+    if changed_names:
+        change = f"{', '.join(sorted(changed_names))} changed after the runs in {output_directory} were made"
+        if payloads:
+            raise UsageError(f"{change}, and a study must not mix versions; undo that, or choose another directory")
+        print_warning(f"{change}; these results are those of the earlier code")
     if not scheduler:  # this also builds each variant's environment, so an invalid one is rejected before any run
         distinct_settings = {repr(dataclasses.replace(settings, seed=0)): settings for settings, _ in variants.values()}
         for settings in distinct_settings.values():
+            settings.check_environment()
             job_count = limit_jobs_by_memory(job_count, settings)
     print(f"{len(runs) - len(payloads)} of {len(runs)} runs are already in {output_directory}", flush=True)
     with lock_directory(output_directory), contextlib.ExitStack() as cleanup:
@@ -148,7 +177,7 @@ def run_sweep(
         else:
             futures, stop_event = submit_local_jobs(payloads, script, job_count, cleanup)
         try:
-            for future in concurrent.futures.as_completed(futures):
+            for future in poll_completed(futures):
                 partial_directory = futures.pop(future)
                 if error := collect_job_result(future, partial_directory):
                     failed_names.append(partial_directory.stem)

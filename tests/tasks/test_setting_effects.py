@@ -10,13 +10,16 @@ from torch import nn
 
 from dueling_carracing import Agent, Memory, train
 from dueling_toolkit.agents.muon import MuonWithAdam
+from dueling_toolkit.common import system
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.gym_task import GymTask
+from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.finishing import write_score
 from dueling_toolkit.training.run import Run
 from tests.helpers import TwoStepEnv, TwoStepSettings, flatten_weights, train_run
+from tests.tasks import test_user_envs
 from tests.training.support import (
     CourseUpdateAgent,
     cover_settings,
@@ -50,7 +53,8 @@ def record_calls(monkeypatch, owner, name, get_entry):
 
 @pytest.mark.parametrize("settings_class", [Settings, GymTask])
 def test_every_field_has_effect_test(settings_class):
-    assert {field.name for field in dataclasses.fields(settings_class)} - get_covered_settings(globals()) == set()
+    covered_names = get_covered_settings(globals() | vars(test_user_envs))
+    assert {field.name for field in dataclasses.fields(settings_class)} - covered_names == set()
 
 
 @cover_settings(*READERS)
@@ -183,6 +187,14 @@ def test_device_is_used_or_rejected_by_name(monkeypatch):
     assert make_agent(TwoStepSettings(device="cpu")).device.type == "cpu"
     with pytest.raises(UsageError, match="--device mps"):
         make_agent(TwoStepSettings(device="mps"))
+
+
+@pytest.mark.parametrize(("has_kernels", "is_conv", "expected"), [(1, 1, "cuda"), (1, 0, "cpu"), (0, 1, "cpu")])
+def test_auto_device_is_a_working_accelerator_only_for_convolutions(monkeypatch, has_kernels, is_conv, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(system, "can_run_convolution", lambda _: has_kernels)
+    monkeypatch.setattr(Agent, "__init__", lambda agent, *_, **options: vars(agent).update(options, buffer=None))
+    assert make_agent(Racing(glance=not is_conv, buffer_size=1000)).device == expected
 
 
 @cover_settings("bf16")

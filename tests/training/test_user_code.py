@@ -139,3 +139,23 @@ def test_failure_before_first_update_leaves_directory_usable(tmp_path):
     with pytest.raises(NameError):
         train_briefly(tmp_path, BrokenAgent)
     assert flatten_weights(train_briefly(tmp_path)).isfinite().all()
+
+
+def test_mean_advantage_over_batch_axis_is_rejected_at_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "dueling_carracing.dueling_sum", lambda value, advantages, _: value + advantages - advantages.mean(0)
+    )
+    with pytest.raises(UsageError, match="alone than in a batch"):
+        Run(Racing(), tmp_path)
+
+
+def test_diverged_q_does_not_inflate_actual_return(tmp_path):
+    run = Run(Racing(eval_episodes=1, frame_skip=16), tmp_path)
+    for stream, bias in (
+        (run.average.network.value_stream, [1300]),
+        (run.average.network.advantage_stream, [9, 0, 0, 0, 0]),
+    ):
+        stream[2].bias.copy_(torch.tensor(bias))  # the car always coasts
+    row = run.validate()
+    assert row["predicted_q"] > 1300
+    assert row["actual_return"] == pytest.approx(-0.16 / (1 - 0.96), rel=0.2)
