@@ -18,7 +18,7 @@ from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
 from dueling_toolkit.envs.wrappers import NextStepAutoreset
 from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
 from dueling_toolkit.tasks.precedence import EffectiveValue
-from dueling_toolkit.tasks.settings import Settings
+from dueling_toolkit.tasks.settings import IdleAction, Settings
 
 AGENTS: dict[str, SettingValues] = {  # the plain network's one stream is twice `stream_width`
     "single": {"dueling": False, "stream_width": 256, "max_grad_norm": 0.0, "rescale_gradient": False},
@@ -162,6 +162,9 @@ class Atari(Settings):
         with make_game(self.game) as env:
             names = env.get_wrapper_attr("get_action_meanings")()
         return [name.lower() for name in names]
+
+    def get_idle_action(self) -> IdleAction:
+        return IdleAction(description="never moving", max_score=0)
 
     def make_env(self, purpose: str) -> gym.Env:
         env = EpsilonRandomAction(make_game(self.game))

@@ -23,7 +23,7 @@ from dueling_toolkit.tasks.fields import MAX_INTEGER, define_setting
 from dueling_toolkit.tasks.precedence import EffectiveValue
 from dueling_toolkit.tasks.racing_networks import make_mlp_trunk
 from dueling_toolkit.tasks.racing_presets import FINE_ACTIONS_VALUES, FULL_FRAME_VALUES, PRESETS
-from dueling_toolkit.tasks.settings import EpisodeResult, Settings
+from dueling_toolkit.tasks.settings import EpisodeResult, IdleAction, Settings
 from dueling_toolkit.tasks.user_envs import normalize_env_kwargs, parse_env_kwargs
 
 FRAMES_PER_TRAINING_TRACK = 8000  # with training_tracks=0. Generating a track costs as much as several laps
@@ -224,6 +224,10 @@ class Racing(Settings):
 
     def get_action_names(self, count: int) -> list[str]:
         return [action_tables.format_action(*row) for row in self.controls]
+
+    def get_idle_action(self) -> IdleAction | None:
+        actions = np.flatnonzero(self.controls[:, 1] == 0).tolist()
+        return IdleAction(actions[0], "a car that never moves", max_score=-88) if actions else None
 
     def get_nonstandard_settings(self) -> SettingValues:
         nonstandard: SettingValues = {}

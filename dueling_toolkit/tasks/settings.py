@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -42,6 +43,14 @@ AGENT_PARAMETERS = {
 }
 
 type EpisodeResult = dict[str, Any]  # "seed", "score" and the keys of Settings.get_episode_outcome
+
+
+class IdleAction(NamedTuple):
+    """A policy that never changes its action, which any trained one should beat."""
+
+    action: int = 0
+    description: str = "always taking action 0"
+    max_score: float = math.inf  # a policy that scores more is not compared with it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +100,9 @@ class Settings:
     weight_average: float = define_setting(0.99, "EMA decay per update of the saved policy's weights", 0, 0.9999)
     num_envs: int = define_setting(32, "environments stepped as one batch", 1, MAX_ENVS)
     log_every: int = define_setting(10_000, "steps between rows of metrics.csv", 1)
-    eval_freq: int = define_setting(0, "steps between validations, which select best.pt; 0 validates ten times per run")
+    eval_freq: int = define_setting(
+        0, "steps between validations, which select best.pt; 0 is ten per run, and three early ones"
+    )
     eval_episodes: int = define_setting(40, "episodes per validation", 1, 10_000)
     final_episodes: int = define_setting(20, "scoring episodes at the end of the run", 1, 10_000)
     workers: int = define_setting(
@@ -204,6 +215,9 @@ class Settings:
 
     def get_action_names(self, count: int) -> list[str]:
         return [f"action {index}" for index in range(count)]
+
+    def get_idle_action(self) -> IdleAction | None:
+        return IdleAction()
 
     def get_nonstandard_settings(self) -> SettingValues:
         """Return whatever makes this policy's score incomparable with the task's standard one."""

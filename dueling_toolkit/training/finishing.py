@@ -8,18 +8,20 @@ from dueling_toolkit.checkpoints.reader import read_checkpoint
 from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.files import encode_json
 from dueling_toolkit.evaluation.policy import Policy
-from dueling_toolkit.evaluation.scoring import evaluate
+from dueling_toolkit.evaluation.scoring import Report, evaluate
 from dueling_toolkit.reporting.curves import make_curves_figure
 from dueling_toolkit.reporting.figures import encode_figure
 from dueling_toolkit.reporting.tables import format_report
 from dueling_toolkit.reporting.video import CannotRenderError, encode_video
+from dueling_toolkit.training.diagnosis import diagnose_run
 from dueling_toolkit.training.run import Run
 
+FILE_NAMES = ("best.pt", "last.pt", "curve.png", "lap.gif", "score.json", "metrics.csv", "config.json")
 MAX_VIDEO_FRAMES = 2000  # an Atari game can last 27,000 steps
 
 
-def write_score(run: Run) -> Policy:
-    """Score best.pt, write score.json, and return the policy."""
+def write_score(run: Run) -> tuple[Policy, Report]:
+    """Score best.pt, write score.json, and return the policy and its report."""
     settings, directory = run.settings, run.directory
     with directory.lock():
         policy = Policy(settings, copy_to_cpu(run.average.network))
@@ -28,15 +30,18 @@ def write_score(run: Run) -> Policy:
         directory.write("score.json", encode_json({"checkpoint": "best.pt", **report}))
         print_status(format_report(report, settings))
         directory.write("metrics.csv", run.log.encode())  # during training, a failure here was only a warning
-    return policy
+    return policy, report
 
 
-def finish(run: Run) -> None:
-    """Write score.json, and then curve.png and lap.gif, so that a rendering failure cannot lose the score."""
+def finish(run: Run) -> float:
+    """Write score.json, then curve.png and lap.gif, so that a failure to render loses no score. Return the score."""
     directory = run.directory
     with directory.lock():
-        policy = write_score(run)
+        policy, report = write_score(run)
         directory.check_location()
         directory.write("curve.png", encode_figure(make_curves_figure([directory.path]), Path("curve.png")))
         with contextlib.suppress(CannotRenderError):
             directory.write("lap.gif", encode_video(policy, 0, Path("lap.gif"), MAX_VIDEO_FRAMES))
+    names = [name for name in FILE_NAMES if (directory.path / name).exists()]
+    print_status("\n".join([f"files in {directory.path}: {', '.join(names)}", *diagnose_run(run, report)]))
+    return report["mean"]

@@ -15,6 +15,7 @@ from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.training.run_directory import RunDirectory
 
+COLUMN_WIDTHS = {"step": 9, "seconds": 6, "episodes": 6, "epsilon": 7}
 RESERVED_COLUMNS = frozenset(METRIC_COLUMNS) - {"q_values", "epsilon"}
 
 
@@ -23,9 +24,13 @@ def round_metric(value: float) -> float:
 
 
 def format_metrics(row: MetricsRow) -> str:
-    return "  ".join(
-        f"{name} {value:{'.0f' if abs(value) > 99 else '.3g'}}" for name, value in row.items() if value is not None
-    )
+    """Give each column a fixed width, so that successive lines align. A missing value leaves a gap."""
+    cells = []
+    for name, value in row.items():
+        number_format = ".0f" if name in ("step", "episodes") or abs(value or 0) > 99 else ".3g"
+        width = COLUMN_WIDTHS.get(name, 8)
+        cells.append(" " * (len(name) + 1 + width) if value is None else f"{name} {value:<{width}{number_format}}")
+    return " ".join(cells).rstrip()
 
 
 class MetricsLog:

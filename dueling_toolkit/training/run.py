@@ -1,6 +1,7 @@
 """Run: the script's Progress, with settings, validation and a directory."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import gymnasium as gym
+import torch
 from tqdm import tqdm
 
 from dueling_carracing import Agent, Progress
@@ -40,7 +42,7 @@ from dueling_toolkit.training.selection import RETEST_FACTOR, BestPolicySelector
 from dueling_toolkit.training.summary import format_inactive, format_run_summary
 
 SAVE_INTERVAL_SECONDS = 20
-DEFAULT_VALIDATION_COUNT = 10
+VALIDATION_FRACTIONS = (0.01, 0.025, 0.05, *(tenths / 10 for tenths in range(1, 10)))  # learning is fastest at first
 
 
 class Run(Progress):
@@ -73,6 +75,8 @@ class Run(Progress):
         self.schedule = LearningRateSchedule(settings.anneal_fraction)
         self.selector = BestPolicySelector()
         self.updates, self.seconds = 0, 0.0
+        self.is_stopped = self.is_target_unchanged = False
+        self.stored_rewards = self.agent.buffer.R1  # kept when the memory is freed
         self.previous_limits: list[list[int]] = []
         self.resumed_path = resume_state.path if resume_state else None
         # The replay memory is not saved. A trained agent first fills a tenth of it, with steps that are not counted.
@@ -151,7 +155,10 @@ class Run(Progress):
             session.configure_process(settings, self.step)
             if settings.init_from and not self.log.rows:  # the starting policy is the first best.pt
                 self.add_row(self.validate())
+            initial_target = copy.deepcopy(self.agent.frozen_net.state_dict())
             yield envs
+            is_equal = map(torch.equal, initial_target.values(), self.agent.frozen_net.state_dict().values())
+            self.is_target_unchanged = self.updates > self.initial_updates and all(is_equal)
             self.finalize_training()
 
     @contextlib.contextmanager
@@ -180,7 +187,11 @@ class Run(Progress):
         return max(self.step / self.settings.total_steps, episode_fraction)
 
     def is_finished(self) -> bool:
-        return self.get_progress() >= 1
+        return self.is_stopped or self.get_progress() >= 1
+
+    def stop(self) -> None:
+        """End training after this step, as if the run had reached its limit."""
+        self.is_stopped = True
 
     def record_update(self, loss: float) -> None:
         if not math.isfinite(loss):
@@ -217,8 +228,8 @@ class Run(Progress):
         if self.settings.eval_freq:
             is_validation_due = self.is_due(self.settings.eval_freq)
         else:
-            previous_count = int(DEFAULT_VALIDATION_COUNT * previous_progress)
-            is_validation_due = int(DEFAULT_VALIDATION_COUNT * self.get_progress()) > previous_count
+            fractions = [value for value in VALIDATION_FRACTIONS if previous_progress < value <= self.get_progress()]
+            is_validation_due = bool(fractions and self.updates)
         if is_validation_due or self.is_due(self.settings.log_every):
             self.directory.check_location()
             self.add_row(self.validate() if is_validation_due else {})
@@ -262,7 +273,7 @@ class Run(Progress):
             self.directory.delete("score.json")  # it described the previous best.pt
             contents = {"validation_score": float(scores.mean()), "to_beat": selector.best_score_threshold}
             self.writer.write_checkpoint("best.pt", network, self.step, **contents)
-        value_bias = measure_value_bias(settings, network, episodes, self.agent.buffer.R1)
+        value_bias = measure_value_bias(settings, network, episodes, self.stored_rewards)
         return {"validation_score": float(scores.mean()), **value_bias}
 
     def add_row(self, validation: MetricsRow) -> None:
