@@ -36,7 +36,11 @@ class Arguments:
     episodes: int | None = None
     json: bool = False
     csv: Path | None = None
-    watch: str = ""
+    check: list[str] = dataclasses.field(default_factory=list)
+    entry: str = ""
+    timeout: int | None = None
+    watch: list[str] = dataclasses.field(default_factory=list)
+    play: str = ""
     video: str | None = None
     plot: list[str] = dataclasses.field(default_factory=list)
     figure: str = "comparison.png"
@@ -91,7 +95,11 @@ def make_parser(settings_class: type[Settings], description: str | None) -> Pars
     add("--episodes", type=make_integer_parser(100_000), help=episodes_help)
     add("--json", action="store_true", help="with --evaluate: print one JSON line per file, with every episode")
     add("--csv", type=Path, metavar="FILE", help="with --evaluate: also write the table for a spreadsheet")
-    add("--watch", metavar="FILE", help="show one episode of a policy")
+    add("--check", nargs="+", action="extend", metavar="FILE.py", help="run your own code, and name its mistakes")
+    add("--entry", metavar="NAME.py", help="with a directory or archive: run each student's file of this name")
+    add("--timeout", type=make_integer_parser(86_400), metavar="SECONDS", help="the time limit of a student's code")
+    add("--watch", nargs="+", metavar="FILE", help="show a policy, or two side by side")
+    add("--play", nargs="?", const="", metavar="FILE", help="drive with the arrow keys, beside this policy's values")
     add("--video", metavar="FILE", help="with --watch: write a .gif or .mp4 instead of opening a window")
     add("--plot", nargs="+", action="extend", metavar="RUN", help="plot the runs' learning curves")
     add("--figure", metavar="FILE", help="with --plot: the output file (default: comparison.png)")

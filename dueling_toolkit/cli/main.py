@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import pkgutil
 from collections.abc import Callable
 
 import dueling_carracing
@@ -21,14 +22,22 @@ from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.resuming import RESUME_SETTINGS
 
+
+def load_command(module_name: str, function_name: str) -> Callable[[Arguments], None]:
+    """Return a command that imports its module on first use, which keeps the other commands' start-up short."""
+    return lambda arguments: pkgutil.resolve_name(f"dueling_toolkit.cli.{module_name}:{function_name}")(arguments)
+
+
 # Each command's flag, its function, and the other flags that it accepts.
 COMMANDS: dict[str, tuple[Callable[[Arguments], None], tuple[str, ...]]] = {
     "resume": (run_training, RESUME_SETTINGS),
-    "evaluate": (run_evaluation, ("episodes", "seed", "json", "csv", "workers")),
+    "evaluate": (run_evaluation, ("episodes", "seed", "json", "csv", "workers", "entry", "timeout")),
+    "check": (load_command("check", "run_check"), ("json", "csv", "workers", "entry", "timeout")),
     "watch": (run_watch, ("seed", "video")),
+    "play": (load_command("watch", "run_play"), ("seed",)),
     "plot": (run_plot, ("figure", "columns")),
 }
-NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns"}
+NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns", "entry", "timeout"}
 
 
 def select_classes(default_class: type[Settings]) -> tuple[type[Settings], type[Agent]]:

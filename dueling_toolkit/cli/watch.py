@@ -8,7 +8,7 @@ from dueling_toolkit.reporting.video import show_episode, write_video
 
 def run_watch(arguments: Arguments) -> None:
     seed = arguments.settings_class(**arguments.overrides).seed
-    policy = load_policy(arguments.watch, arguments.settings_class, arguments.agent_class)
+    policy = load_policy(arguments.watch[0], arguments.settings_class, arguments.agent_class)
     if arguments.video is None:
         show_episode(policy, seed)
     else:
