@@ -1,13 +1,17 @@
 """CSV files that survive a round trip through a spreadsheet."""
 
 import csv
+import glob
 import io
 import itertools
 import re
+import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dueling_toolkit.common.console import print_status
 from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.common.files import write_atomically
 
@@ -40,6 +44,55 @@ def write_csv(
     path: Path, rows: Iterable[Mapping[str, object]], columns: Sequence[str], for_spreadsheet: bool = False
 ) -> None:
     write_atomically(path, encode_csv(rows, columns, for_spreadsheet))
+
+
+def check_gradebook_path(path: Path) -> Path:
+    """Return the argument of --csv with ~ expanded, or raise UsageError."""
+    path = path.expanduser()
+    if path.suffix.lower() != ".csv" or path.is_dir():
+        raise UsageError(f"--csv must name a file that ends in .csv, not {path}")
+    return path
+
+
+def list_gradebook_versions(path: Path) -> list[Path]:
+    """Return `path`, and the numbered files that `save_gradebook` has written beside it."""
+    return [path, *path.parent.glob(f"{glob.escape(path.stem)}.*-[0-9]*{path.suffix}")]
+
+
+def write_numbered_file(path: Path, label: str, data: bytes) -> Path:
+    """Write `data` to the first unused name of the form STEM.LABEL-1.csv beside `path`, and return it."""
+    candidates = (path.with_stem(f"{path.stem}.{label}-{number}") for number in itertools.count(1))
+    unused_path = next(candidate for candidate in candidates if not candidate.exists(follow_symlinks=False))
+    write_atomically(unused_path, data)
+    return unused_path
+
+
+def save_gradebook(
+    path: Path, rows: Iterable[Mapping[str, object]], columns: Sequence[str], is_complete: bool = True
+) -> None:
+    """Write `rows` for a spreadsheet without losing any existing file's contents, and report each extra file.
+
+    A complete gradebook replaces one with the same columns, which is kept as STEM.old-N.csv. Any other existing file
+    stays as it is, and the rows go to STEM.new-N.csv. Pass is_complete=False after an interruption or for bad input.
+    If `path` is unwritable, the rows are saved elsewhere, and the OSError says where.
+    """
+    data = encode_csv(rows, columns, for_spreadsheet=True)
+    try:
+        previous_data = path.read_bytes() if path.exists() else b""
+        if previous_data in (b"", data):
+            write_atomically(path, data)
+        elif is_complete and previous_data.splitlines()[0] == data.splitlines()[0]:
+            backup_path = write_numbered_file(path, "old", previous_data)
+            write_atomically(path, data)
+            print_status(f"the previous {path} is kept as {backup_path}", sys.stderr)
+        else:
+            print_status(f"{path} is unchanged; the rows are in {write_numbered_file(path, 'new', data)}", sys.stderr)
+    except OSError as error:
+        try:
+            fallback_path = write_numbered_file(path, "new", data)  # Excel locks only the file that it has open
+        except OSError:
+            fallback_path = write_numbered_file(Path(tempfile.gettempdir(), path.name), "new", data)
+        raise OSError(f"{error}; the rows are in {fallback_path}") from error
 
 
 def normalize_column_name(name: str) -> str:

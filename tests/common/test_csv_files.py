@@ -1,6 +1,8 @@
+import tempfile
+
 import pytest
 
-from dueling_toolkit.common.csv_files import encode_csv, read_csv, write_csv
+from dueling_toolkit.common.csv_files import encode_csv, read_csv, save_gradebook, write_csv
 from dueling_toolkit.common.errors import UsageError
 
 
@@ -48,3 +50,30 @@ def test_read_csv_restores_text_that_write_csv_escaped(tmp_path):
     rows = [{"name": "--preset conv"}, {"name": "=1+1"}, {"name": "'quoted'"}]
     write_csv(tmp_path / "a.csv", rows, ["name"])
     assert read_csv(tmp_path / "a.csv", text_columns=["name"]) == rows
+
+
+def read_names(directory):
+    return {path.name: read_csv(path, text_columns=["name"])[0]["name"] for path in directory.iterdir()}
+
+
+def test_save_gradebook_repeated_grading_keeps_every_earlier_version(tmp_path, capsys):
+    for name in ("first", "second", "third", "third"):
+        save_gradebook(tmp_path / "a.csv", [{"name": name}], ["name"])
+    assert read_names(tmp_path) == {"a.csv": "third", "a.old-1.csv": "first", "a.old-2.csv": "second"}
+    assert "a.old-2.csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("columns", "is_complete"), [(["name"], False), (["name", "score"], True)])
+def test_save_gradebook_incomplete_or_other_columns_leaves_file_unchanged(tmp_path, capsys, columns, is_complete):
+    save_gradebook(tmp_path / "a.csv", [{"name": "first"}], ["name"])
+    save_gradebook(tmp_path / "a.csv", [{"name": "second"}], columns, is_complete)
+    assert read_names(tmp_path) == {"a.csv": "first", "a.new-1.csv": "second"}
+    assert "a.new-1.csv" in capsys.readouterr().err
+
+
+def test_save_gradebook_unwritable_directory_saves_rows_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="cannot write .*the rows are in .*a.new-1.csv"):
+        save_gradebook(tmp_path / "file" / "a.csv", [{"name": "first"}], ["name"])
+    assert read_names(tmp_path / "temporary") == {"a.new-1.csv": "first"}
