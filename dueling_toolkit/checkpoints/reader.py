@@ -11,15 +11,10 @@ from typing import Any
 
 import torch
 
-from dueling_toolkit.checkpoints.course_weights import extract_course_network
-from dueling_toolkit.checkpoints.inert_pickle import (
-    TensorEntry,
-    list_archived_tensors,
-    list_legacy_tensors,
-    list_loaded_tensors,
-)
+from dueling_toolkit.checkpoints.course_weights import extract_course_networks
 from dueling_toolkit.checkpoints.migrations import migrate
 from dueling_toolkit.checkpoints.records import FORMAT, Checkpoint
+from dueling_toolkit.checkpoints.restricted_pickle import load_archived_pickle, load_legacy_pickle
 from dueling_toolkit.common.errors import UsageError, is_out_of_memory, prefix_errors
 from dueling_toolkit.common.system import get_memory_limit_bytes
 
@@ -62,7 +57,7 @@ def find_pickle_member(archive: zipfile.ZipFile) -> str | None:
 
 
 @contextlib.contextmanager
-def explain_errors(path: Path, message: str) -> Iterator[None]:
+def translate_parser_errors(path: Path, message: str) -> Iterator[None]:
     """Report a parser's failure as a UsageError. Malformed input makes the libraries raise almost any type."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -89,10 +84,10 @@ def is_loadable_safely(path: Path) -> bool:
         return False
 
 
-def read_archive(path: Path) -> Checkpoint:
-    with explain_errors(path, "the file is truncated or corrupt; resubmit it"):
+def read_archive(path: Path) -> list[Checkpoint]:
+    with translate_parser_errors(path, "the file is truncated or corrupt; resubmit it"):
         archive = zipfile.ZipFile(path)
-    with archive, explain_errors(path, "the file is corrupt; resubmit it"):
+    with archive, translate_parser_errors(path, "the file is corrupt; resubmit it"):
         if not (pickle_name := find_pickle_member(archive)):
             raise UsageError(f"the file is a zip archive that torch.save did not write; {RESUBMIT}")
         if pickle_name.replace("data.pkl", "constants.pkl") in archive.namelist():
@@ -111,17 +106,21 @@ def read_archive(path: Path) -> Checkpoint:
     return interpret_contents(contents)
 
 
-def import_without_unpickling(archive: zipfile.ZipFile, pickle_name: str) -> Checkpoint:
+def import_without_unpickling(archive: zipfile.ZipFile, pickle_name: str) -> list[Checkpoint]:
     try:
-        return import_course_network(list_archived_tensors(archive, pickle_name))
+        return import_course_networks(load_archived_pickle(archive, pickle_name))
     except UsageError as error:
-        raise UsageError(f"its Python objects could run code and were skipped; without them, {error}") from None
+        raise UsageError(f"{error}. Its Python objects could run code and were skipped") from None
 
 
-def import_course_network(entries: list[TensorEntry]) -> Checkpoint:
-    weights, key = extract_course_network(entries)
-    settings = {"dueling": "value_stream.0.weight" in weights}
-    return Checkpoint(format=FORMAT, task="CarRacing", settings=settings, driver=weights, imported_from=key)
+def import_course_networks(contents: Any) -> list[Checkpoint]:
+    checkpoints = []
+    for key, weights in extract_course_networks(contents):
+        settings = {"dueling": "value_stream.0.weight" in weights}
+        checkpoints.append(
+            Checkpoint(format=FORMAT, task="CarRacing", settings=settings, driver=weights, imported_from=key)
+        )
+    return checkpoints
 
 
 def is_state_dict(value: Any) -> bool:
@@ -129,34 +128,48 @@ def is_state_dict(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(is_dense, value.values()))
 
 
-def interpret_contents(contents: Any) -> Checkpoint:
+def interpret_contents(contents: Any) -> list[Checkpoint]:
     required_types = {"format": int, "task": str, "settings": dict}
     is_own = isinstance(contents, dict) and all(
         isinstance(contents.get(key), cls) for key, cls in required_types.items()
     )
     if not is_own:
-        return import_course_network(list_loaded_tensors(contents))
+        return import_course_networks(contents)
     if not is_state_dict(contents.get("driver")):
         raise UsageError("the checkpoint's 'driver' is not a state_dict of dense tensors")
-    return migrate(contents)
+    return [migrate(contents)]
+
+
+def read_checkpoints(path: Path) -> list[Checkpoint]:
+    """Read a checkpoint of any released format, or one for each of the course's networks in another file."""
+    magic = read_magic(path)
+    if magic.startswith(b"PK"):
+        return read_archive(path)
+    if LEGACY_MAGIC in magic:
+        problem = "the file has PyTorch's legacy format, and is truncated or corrupt"
+        with path.open("rb") as file, translate_parser_errors(path, f"{problem}; {RESUBMIT}"):
+            return import_course_networks(load_legacy_pickle(file))
+    if magic.startswith(b"\x80"):
+        raise UsageError(f"the file is a plain pickle, which could run code; {RESUBMIT}")
+    raise UsageError(f"the file {'was not written by torch.save' if magic else 'is empty'}; {RESUBMIT}")
+
+
+def check_finite_weights(checkpoint: Checkpoint) -> None:
+    for name, weight in checkpoint["driver"].items():
+        if not weight.isfinite().all():
+            raise UsageError(f"{name} contains NaN or infinity")
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
-    """Read a checkpoint of any released format, a run directory's best one, or the course's network."""
+    """Read a file that holds one policy, or a run directory's best checkpoint."""
     path = find_checkpoint(path)
     with prefix_errors(path):
-        magic = read_magic(path)
-        if magic.startswith(b"PK"):
-            checkpoint = read_archive(path)
-        elif LEGACY_MAGIC in magic:
-            problem = "the file has PyTorch's legacy format, and is truncated or corrupt"
-            with path.open("rb") as file, explain_errors(path, f"{problem}; {RESUBMIT}"):
-                checkpoint = import_course_network(list_legacy_tensors(file))
-        elif magic.startswith(b"\x80"):
-            raise UsageError(f"the file is a plain pickle, which could run code; {RESUBMIT}")
-        else:
-            raise UsageError(f"the file {'was not written by torch.save' if magic else 'is empty'}; {RESUBMIT}")
-        for name, weight in checkpoint["driver"].items():
-            if not weight.isfinite().all():
-                raise UsageError(f"{name} contains NaN or infinity")
-        return checkpoint
+        first, *others = read_checkpoints(path)
+        if others:
+            keys = f"{first['imported_from']!r}, {others[0]['imported_from']!r}{', ...' if others[1:] else ''}"
+            raise UsageError(
+                f"the file holds {1 + len(others)} networks, under the keys {keys}; "
+                "--evaluate scores each of them; save the state_dict of one in a file of its own"
+            )
+        check_finite_weights(first)
+        return first

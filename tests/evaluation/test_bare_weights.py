@@ -38,10 +38,13 @@ def test_load_policy_course_weights_detects_pixel_range(tmp_path, monkeypatch, p
     torch.testing.assert_close(policy.q_values(STATE), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_load_policy_course_weights_that_cannot_drive_get_pixels_0_to_1(tmp_path, monkeypatch):
+def test_load_policy_course_weights_that_cannot_drive_say_so_and_get_pixels_0_to_1(tmp_path, monkeypatch):
     monkeypatch.setattr(bare_weights, "PIXEL_RANGE_EPISODES", 2)
-    torch.save(make_threshold_network(255).state_dict(), tmp_path / "model.pt")
-    assert load_policy(tmp_path / "model.pt").conditions["pixels"] == "0 to 1"
+    network = make_threshold_network(255)
+    torch.save(network.state_dict(), tmp_path / "model.pt")
+    policy = load_policy(tmp_path / "model.pt")
+    assert "the chapter's forward and wrappers do not drive" in policy.conditions["pixels"]
+    torch.testing.assert_close(policy.q_values(STATE), network(torch.tensor(STATE[None]) / 255))
 
 
 def test_init_from_course_weights_starts_course_preset_from_them(tmp_path, monkeypatch):
