@@ -1,59 +1,70 @@
 """The command --evaluate."""
 
+import contextlib
 import tempfile
+from collections.abc import Generator
 from pathlib import Path
 
 from tqdm import tqdm
 
 from dueling_toolkit.cli.arguments import Arguments
 from dueling_toolkit.cli.parsing import expand_paths
+from dueling_toolkit.common.csv_files import check_gradebook_path
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.evaluation.grading import Grade, Grader
 from dueling_toolkit.evaluation.scoring import create_scorer
 from dueling_toolkit.evaluation.submissions import Submission, SubmissionFinder
-from dueling_toolkit.reporting.gradebook import format_grade_json, print_grades, write_gradebook
-from dueling_toolkit.reporting.tables import format_report
+from dueling_toolkit.reporting.gradebook import GradeTable, format_grade_json, format_single_grade, write_gradebook
 
 
-def grade_submissions(arguments: Arguments, submissions: list[Submission]) -> list[Grade]:
-    """Grade and report. After an interruption, still report the finished rows."""
+def grade_submissions(arguments: Arguments, submissions: list[Submission]) -> Generator[Grade]:
     settings = arguments.settings_class(**arguments.overrides)
-    total_episodes = len(submissions) * (arguments.episodes or settings.scoring_episodes)
-    has_table, grades = len(submissions) > 1 and not arguments.json, []
-    try:
-        with create_scorer(settings.workers, total_episodes) as scorer:
-            grader = Grader(scorer, arguments.settings_class, arguments.agent_class, arguments.episodes, settings.seed)
-            progress_options = {"unit": "file", "leave": False, "disable": None if len(submissions) > 1 else True}
-            for grade in tqdm(grader.grade_all(submissions), total=len(submissions), **progress_options):
-                grades.append(grade)
-                if arguments.json:
-                    print(format_grade_json(grade), flush=True)
-    finally:
-        if has_table and grades:
-            print_grades(grades)
-        if arguments.csv and grades:
-            write_gradebook(arguments.csv, [*grades, *make_pending_grades(submissions[len(grades) :])])
-    return grades
+    episodes = arguments.episodes or settings.scoring_episodes
+    checkpoints = [submission for submission in submissions if not submission.error]
+    with create_scorer(settings.workers, len(checkpoints) * episodes) as scorer:
+        grader = Grader(scorer, arguments.settings_class, arguments.agent_class, arguments.episodes, settings.seed)
+        for submission in tqdm(submissions, unit="file", leave=False, disable=None if len(submissions) > 1 else True):
+            yield from grader.grade_submission(submission)
 
 
-def make_pending_grades(submissions: list[Submission]) -> list[Grade]:
-    return [Grade(submission.name, error="not scored, since grading was interrupted") for submission in submissions]
+def print_grades(arguments: Arguments, submissions: list[Submission], grades: list[Grade]) -> None:
+    """Print each grade as it finishes, and append it to `grades`, which therefore survives an interruption."""
+    table = GradeTable([submission.name for submission in submissions], arguments.settings_class.summary_columns)
+    with contextlib.closing(grade_submissions(arguments, submissions)) as new_grades:
+        for grade in new_grades:
+            grades.append(grade)
+            if arguments.json:
+                text = format_grade_json(grade)
+            elif len(submissions) == 1 and grade.name == submissions[0].name:
+                text = format_single_grade(grade, show_name=Path(grade.name) != Path(arguments.evaluate[0]))
+            else:
+                text = table.format_row(grade)
+                text = f"{table.format_header()}\n{text}" if len(grades) == 1 else text
+            if text:
+                with tqdm.external_write_mode():
+                    print(text, flush=True)
+    if len(grades) > 1 and not arguments.json:
+        print()
+
+
+def make_pending_grades(submissions: list[Submission], grades: list[Grade]) -> list[Grade]:
+    finished = {grade.submission for grade in grades}
+    error = "not scored, since grading was interrupted"
+    return [Grade(submission.name, submission, error=error) for submission in submissions if submission not in finished]
 
 
 def run_evaluation(arguments: Arguments) -> None:
-    if arguments.csv:
-        arguments.csv = arguments.csv.expanduser()
-        if arguments.csv.suffix.lower() != ".csv" or arguments.csv.is_dir():
-            raise UsageError(f"--csv must name a file that ends in .csv, not {arguments.csv}")
-    with tempfile.TemporaryDirectory() as temporary_directory:
-        finder = SubmissionFinder(Path(temporary_directory), [arguments.csv] if arguments.csv else [])
-        submissions = [found for path in expand_paths(arguments.evaluate) for found in finder.find(path, str(path))]
-        grades = grade_submissions(arguments, submissions)
-    first = grades[0]
-    if len(grades) == 1 and first.report and first.settings and not arguments.json:
-        print(format_report(first.report, first.settings))
-        if Path(first.name) != Path(arguments.evaluate[0]):
-            print(f"checkpoint: {first.name}")
+    csv_path = check_gradebook_path(arguments.csv) if arguments.csv else None
+    paths, grades, is_complete = expand_paths(arguments.evaluate), list[Grade](), False
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary_directory:
+        finder = SubmissionFinder(Path(temporary_directory), [csv_path] if csv_path else [])
+        submissions = [submission for path in paths for submission in finder.find(path, str(path))]
+        try:
+            print_grades(arguments, submissions, grades)
+            is_complete = all(map(Path.exists, paths)) and any(grade.report for grade in grades)
+        finally:
+            if csv_path and grades:
+                write_gradebook(csv_path, [*grades, *make_pending_grades(submissions, grades)], is_complete)
     if failed := [grade for grade in grades if grade.error]:
         remainder = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
         raise UsageError(f"{failed[0].name}: {failed[0].error}{remainder}")

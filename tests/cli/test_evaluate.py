@@ -2,16 +2,19 @@
 
 import csv
 import json
+import re
 import shutil
+import tempfile
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from dueling_toolkit.evaluation import bare_weights, scoring
 from tests.checkpoints.course_files import PlainDQN, make_dueling_network
-from tests.helpers import PRETRAINED_POLICY
+from tests.helpers import PRETRAINED_POLICY, load_checkpoint
 
 
 @pytest.fixture
@@ -93,7 +96,41 @@ def test_evaluate_identical_weights_are_flagged_in_any_layout(grade_submissions)
     save_submission("b.pt", {"model": {f"module.{name}": weight for name, weight in weights.items()}})
     save_submission("c.pt", make_dueling_network(1).state_dict())
     rows = grade_submissions("*.pt")[2].values()
-    assert [row["note"].partition("identical weights to ")[2] for row in rows] == ["b.pt", "a.pt", ""]
+    assert [re.findall(r"identical weights to (\S+)", row["note"]) for row in rows] == [["b.pt"], ["a.pt"], []]
+
+
+@pytest.mark.parametrize(("seed", "is_explained"), [(0, True), (7, False)])
+def test_evaluate_identical_weights_explain_the_default_seed(grade_submissions, seed, is_explained):
+    checkpoint = load_checkpoint(PRETRAINED_POLICY)
+    checkpoint["settings"]["seed"] = seed
+    next(iter(checkpoint["driver"].values())).add_(1e-7)
+    save_submission("a.pt", checkpoint)
+    rows = grade_submissions("a.pt", shutil.copy("a.pt", "b.pt"))[2].values()
+    assert ["default seed" in row["note"] for row in rows] == [is_explained] * 2
+
+
+def test_evaluate_copy_of_pretrained_policy_is_flagged(grade_submissions):
+    save_submission("a.pt", {"model": load_checkpoint(PRETRAINED_POLICY.with_name("conv.pt"))["driver"]})
+    _, stdout, rows = grade_submissions("a.pt")
+    assert "pretrained/conv.pt" in rows["a.pt"]["note"]
+    assert "pretrained/conv.pt" in stdout
+
+
+def test_evaluate_file_with_several_networks_gets_a_row_for_each(grade_submissions):
+    weights = make_dueling_network().state_dict()
+    diverged = {name: weight * torch.nan for name, weight in weights.items()}
+    save_submission("a.pt", {"episode_0": weights, "episode_9": diverged, "best": dict(weights)})
+    _, stdout, rows = grade_submissions("a.pt")
+    scores = {name: row["score"] for name, row in rows.items()}
+    assert scores == {"a.pt[episode_0]": "100.0", "a.pt[episode_9]": "", "a.pt[best]": "100.0"}
+    assert (stdout.count("100.0"), "identical" in stdout) == (2, False)
+
+
+def test_init_from_file_with_several_networks_names_them(run_cli):
+    save_submission("a.pt", {f"episode_{seed}": make_dueling_network(seed).state_dict() for seed in range(2)})
+    status, _, stderr = run_cli("--init-from", "a.pt")
+    assert (status, stderr.count("\n")) == (2, 1)
+    assert "'episode_0', 'episode_1'" in stderr
 
 
 def test_evaluate_identical_files_are_scored_once(grade_submissions, scored_policies):
@@ -110,8 +147,43 @@ def test_evaluate_csv_is_safe_for_spreadsheets(grade_submissions):
 
 def test_evaluate_csv_in_graded_directory_gets_no_row(grade_submissions):
     shutil.copy(PRETRAINED_POLICY, "a.pt")
+    for seed in range(3):
+        assert list(grade_submissions(".", "--seed", seed)[2]) == ["a.pt"]
+    assert sorted(path.name for path in Path().glob("*.csv")) == ["grades.csv", "grades.old-1.csv", "grades.old-2.csv"]
+
+
+@pytest.mark.parametrize("paths", [["typo.zip"], ["a.pt", "typo.pt"], ["a.pt", "interrupted.pt"]])
+def test_evaluate_incomplete_second_grading_leaves_gradebook_unchanged(grade_submissions, monkeypatch, paths):
+    expected_rows = grade_submissions(shutil.copy(PRETRAINED_POLICY, "a.pt"), "--seed", 5)[2]
+    save_submission("interrupted.pt", make_dueling_network().state_dict())
+    monkeypatch.setattr(bare_weights, "select_pixel_range", Mock(side_effect=KeyboardInterrupt))
+    status, _, rows = grade_submissions(*paths)
+    assert (status != 0, rows) == (True, expected_rows)
+    assert paths[-1] in Path("grades.new-1.csv").read_text(encoding="utf-8")
+
+
+def test_evaluate_csv_of_other_data_is_left_unchanged(run_cli, scored_policies):
+    Path("roster.csv").write_bytes(b"student,email\n")
+    _, _, stderr = run_cli("--evaluate", PRETRAINED_POLICY, "--episodes", 1, "--csv", "roster.csv")
+    assert Path("roster.csv").read_bytes() == b"student,email\n"
+    assert "roster.new-1.csv" in stderr
+
+
+def test_evaluate_unwritable_csv_loses_no_score(run_cli, scored_policies, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    Path("file").touch()
+    status, stdout, stderr = run_cli("--evaluate", PRETRAINED_POLICY, "--episodes", 1, "--csv", "file/grades.csv")
+    assert (status, "score 100.0" in stdout, "grades.new-1.csv" in stderr) == (2, True, True)
+    assert "100.0" in Path("grades.new-1.csv").read_text(encoding="utf-8")
+
+
+def test_evaluate_prints_each_row_before_scoring_the_next(grade_submissions, monkeypatch, capsys):
+    outputs = []
+    monkeypatch.setattr(bare_weights, "select_pixel_range", lambda *_: outputs.append(capsys.readouterr().out))
+    for seed in range(2):
+        save_submission(f"{seed}.pt", make_dueling_network(seed).state_dict())
     grade_submissions(".")
-    assert list(grade_submissions(".")[2]) == ["a.pt"]
+    assert re.search(r"0.pt +\| 100.0", outputs[1])
 
 
 @pytest.mark.parametrize(
