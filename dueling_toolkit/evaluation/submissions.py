@@ -4,6 +4,7 @@ Names do not show whether a directory is a group's or one student's. So each ent
 holds at most one submission; then the other entries are listed in that submission's `skipped_names`.
 """
 
+import os
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -115,11 +116,12 @@ class SubmissionFinder:
     def scan_directory(self, directory: Path, name: str, archive_depth: int, is_top_level: bool) -> list[Submission]:
         entries = self.list_entries(directory)
         has_single_root_entry = is_top_level and len(entries) == 1  # as when a class's directory is zipped
+        prefix = "" if name in ("", ".") else os.path.join(name, "")  # PurePath would take an entry "C:" for a drive
         submissions: list[Submission] = []
         missing: list[Submission] = []  # the rows of the entries that hold no submission
         found_stems: list[str] = []  # one for each of the other entries
         for entry_name, path in entries:
-            children = self.scan_path(path, str(PurePath(name, entry_name)), archive_depth, has_single_root_entry)
+            children = self.scan_path(path, prefix + entry_name, archive_depth, has_single_root_entry)
             submissions += children
             if all(child.is_missing for child in children):
                 missing += children
@@ -135,6 +137,6 @@ class SubmissionFinder:
         rows = [row for row in submissions if row not in companions and row not in skipped]
         rows = rows or [self.make_missing_submission(directory, name)]
         index = next((index for index, row in enumerate(rows) if not row.is_missing), 0)
-        skipped_names = sorted(str(PurePath(row.name).relative_to(name)) for row in skipped)
+        skipped_names = sorted(row.name.removeprefix(prefix) for row in skipped)
         rows[index] = rows[index]._replace(skipped_names=(*rows[index].skipped_names, *skipped_names))
         return rows
