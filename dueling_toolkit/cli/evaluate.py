@@ -20,11 +20,19 @@ from dueling_toolkit.reporting.gradebook import GradeTable, format_grade_json, f
 def grade_submissions(arguments: Arguments, submissions: list[Submission]) -> Generator[Grade]:
     settings = arguments.settings_class(**arguments.overrides)
     episodes = arguments.episodes or settings.scoring_episodes
-    checkpoints = [submission for submission in submissions if not submission.error]
-    with create_scorer(settings.workers, len(checkpoints) * episodes) as scorer:
+    programs = [submission for submission in submissions if submission.is_program]
+    checkpoint_count = sum(not (submission.error or submission.is_program) for submission in submissions)
+    with contextlib.ExitStack() as stack:
+        scorer = stack.enter_context(create_scorer(settings.workers, checkpoint_count * episodes))
         grader = Grader(scorer, arguments.settings_class, arguments.agent_class, arguments.episodes, settings.seed)
+        if programs:
+            from dueling_toolkit.evaluation.programs import grade_programs  # this imports Box2D
+
+            seeds = range(settings.seed, settings.seed + episodes)
+            program_grades = grade_programs(programs, seeds, settings.workers + 1, arguments.timeout)
+            stack.callback(program_grades.close)
         for submission in tqdm(submissions, unit="file", leave=False, disable=None if len(submissions) > 1 else True):
-            yield from grader.grade_submission(submission)
+            yield from [next(program_grades)] if submission.is_program else grader.grade_submission(submission)
 
 
 def print_grades(arguments: Arguments, submissions: list[Submission], grades: list[Grade]) -> None:
@@ -57,7 +65,7 @@ def run_evaluation(arguments: Arguments) -> None:
     csv_path = check_gradebook_path(arguments.csv) if arguments.csv else None
     paths, grades, is_complete = expand_paths(arguments.evaluate), list[Grade](), False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary_directory:
-        finder = SubmissionFinder(Path(temporary_directory), [csv_path] if csv_path else [])
+        finder = SubmissionFinder(Path(temporary_directory), [csv_path] if csv_path else [], arguments.entry)
         submissions = [submission for path in paths for submission in finder.find(path, str(path))]
         try:
             print_grades(arguments, submissions, grades)
