@@ -1,5 +1,6 @@
 """The names that `dueling_carracing` serves in addition to its own."""
 
+from dueling_toolkit.checks.suite import check
 from dueling_toolkit.cli.main import run_command_line
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs.downsampling import downsample_frames as glance
@@ -22,6 +23,7 @@ __all__ = [
     "Run",
     "Settings",
     "UsageError",
+    "check",
     "evaluate",
     "finish",
     "glance",
