@@ -1,5 +1,6 @@
 """Learning curves of runs (--plot)."""
 
+import contextlib
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,22 +14,33 @@ from dueling_toolkit.common.csv_files import CsvRow, normalize_column_name, read
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.reporting.figures import escape_label, get_line_styles, make_figure, plot_band, save_figure
 from dueling_toolkit.reporting.tables import format_settings
-from dueling_toolkit.tasks.settings import MACHINE_SETTINGS
+from dueling_toolkit.tasks.registry import find_settings_class
+from dueling_toolkit.tasks.settings import MACHINE_SETTINGS, Settings
 
 IGNORED_IN_LABELS = ("seed", "log_every", "eval_freq", "final_episodes", *MACHINE_SETTINGS)
 FIGURE_WIDTH = 13
+SCORE_COLUMNS = {"validation_score", "episodic_return"}
 
 
 class Panel(NamedTuple):
     title: str
+    y_label: str
     line_styles: dict[str, str]  # by column
     scale: str = "linear"
 
 
 DEFAULT_PANELS = (
-    Panel("validation score (solid), training return (dotted)", {"validation_score": "-", "episodic_return": ":"}),
-    Panel("predicted Q (solid), actual return (dashed)", {"predicted_q": "-", "actual_return": "--"}),
-    Panel("loss", {"td_loss": "-"}, "log"),
+    Panel(
+        "validation score (solid), training return (dotted)",
+        "score per episode",
+        {"validation_score": "-", "episodic_return": ":"},
+    ),
+    Panel(
+        "predicted Q (solid), actual return (dashed)",
+        "discounted training reward",
+        {"predicted_q": "-", "actual_return": "--"},
+    ),
+    Panel("loss", "TD loss per transition", {"td_loss": "-"}, "log"),
 )
 
 
@@ -55,6 +67,24 @@ def read_run_description(directory: Path) -> dict[str, Any]:
     config = read_config(directory)
     class_names = {key: config.get(key) for key in ("task", "settings_class", "agent_class") if key in config}
     return get_effective_values(config["settings"], config["inactive"]) | class_names
+
+
+def find_reward_threshold(directory: Path) -> float | None:
+    """Return the score at which the run's task counts as solved, if its Gymnasium spec is available and has one."""
+    with contextlib.suppress(UsageError, ImportError):
+        config = read_config(directory)
+        task_header: Any = {"task": config["task"]}  # a user's subclass is not importable, and its task's class is
+        task_class = find_settings_class(task_header, Settings)
+        values = {name: value for name, value in config["settings"].items() if hasattr(task_class, name)}
+        with task_class.from_dict(values).make_env("score") as env:
+            return env.unwrapped.spec.reward_threshold if env.unwrapped.spec else None
+    return None
+
+
+def mark_threshold(axes: Any, threshold: float | None) -> None:
+    if threshold is not None:
+        line = axes.axhline(threshold, color="0.3", linestyle="-.", linewidth=1)
+        axes.legend([line], [f"reward threshold, {threshold:g}"], loc="best")
 
 
 def find_differing_names(descriptions: Collection[dict[str, Any]]) -> list[str]:
@@ -112,7 +142,7 @@ def make_curves_figure(runs: Sequence[str | Path], columns: Sequence[str] = ()) 
     ]
     logs = read_logs(runs, columns)
     groups = group_runs(list(logs))
-    panels = [Panel(escape_label(column, 40), {column: "-"}) for column in columns] or DEFAULT_PANELS
+    panels = [Panel("", escape_label(column, 40), {column: "-"}) for column in columns] or DEFAULT_PANELS
     labels = [name if len(paths) == 1 else f"{name} ({len(paths)} seeds)" for name, paths in groups.items()]
     labels = [escape_label(label, 130) for label in labels]
     legend_columns = max(min(150 // (max(map(len, labels)) + 8), len(labels), 4), 1)
@@ -123,9 +153,13 @@ def make_curves_figure(runs: Sequence[str | Path], columns: Sequence[str] = ()) 
     for label, paths, style in zip(labels, groups.values(), get_line_styles(len(groups)), strict=True):
         grid[0, 0].plot([], label=label, **style | {"markevery": None})
         for axes, panel in zip(grid.flat, panels, strict=False):
-            axes.set(title=panel.title, yscale=panel.scale)
             for column, line_style in panel.line_styles.items():
                 plot_band(axes, [logs[path] for path in paths], column, linestyle=line_style, **style)
+    thresholds = {find_reward_threshold(paths[0].parent) for paths in groups.values()}
+    for axes, panel in zip(grid.flat, panels, strict=False):
+        axes.set(title=panel.title, xlabel="environment steps", ylabel=panel.y_label, yscale=panel.scale)
+        if len(thresholds) == 1 and SCORE_COLUMNS & panel.line_styles.keys():
+            mark_threshold(axes, *thresholds)
     for axes in grid.flat[len(panels) :]:
         axes.set_axis_off()
     figure.legend(loc="outside lower center", ncols=legend_columns)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from dueling_toolkit.checkpoints.records import FORMAT
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.reporting.curves import group_runs, make_curves_figure, read_metrics
 
@@ -24,7 +25,7 @@ def write_run(name, overrides, rows="100,1,0.5,7\n200,2,0.25,8\n"):
 
 
 def get_plotted_values(axes):
-    return [line.get_ydata().tolist() for line in axes.lines if len(line.get_ydata())]
+    return [line.get_ydata().tolist() for line in axes.lines if len(line.get_ydata()) and line.get_marker() == "."]
 
 
 INACTIVE = {"inactive": {"double_q": {"requested": True, "effective": False, "reason": ""}}, "double_q": False}
@@ -101,3 +102,25 @@ def test_plot_command_directory_of_runs_writes_labelled_figure(run_cli):
 def test_plot_command_checkpoint_plots_its_run(run_cli, shared_run_directory):
     assert run_cli("--plot", shared_run_directory / "best.pt")[0] == 0
     assert Path("comparison.png").read_bytes() == (shared_run_directory / "curve.png").read_bytes()
+
+
+CARTPOLE = {"task": "Gymnasium", "env_id": "CartPole-v1"}
+
+
+@pytest.mark.parametrize(
+    ("configs", "expected"),
+    [
+        ([{"task": "CarRacing"}], [900]),
+        ([{"task": "CarRacing", "settings_class": "BonusRacing", "bonus": 1}], [900]),
+        ([CARTPOLE], [475]),
+        ([CARTPOLE, {"task": "CarRacing"}], []),
+        ([CARTPOLE | {"env_id": "absent_module:Absent-v0"}], []),
+        ([{"task": "Custom"}], []),
+    ],
+)
+def test_curves_figure_marks_the_reward_threshold_that_all_runs_share(configs, expected):
+    for name, config in zip("ab", configs, strict=False):
+        write_run(name, None).with_name("config.json").write_text(json.dumps({"format": FORMAT} | config))
+    figure = make_curves_figure(list("ab"[: len(configs)]))
+    assert [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_linestyle() == "-."] == expected
+    assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes)
