@@ -1,135 +1,95 @@
-"""One episode with its value and advantages, in a window or as a video (--watch)."""
+"""The viewer's picture as a GIF or MP4 file. pygame and PyAV are imported on first use."""
 
-import contextlib
 import fractions
 import io
 import itertools
-import math
-import os
-from collections.abc import Iterator, Sequence
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
 
-import cv2
 import numpy as np
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.files import write_atomically
-from dueling_toolkit.common.system import use_one_thread
 from dueling_toolkit.evaluation.policy import Policy
-from dueling_toolkit.evaluation.scoring import run_episode
+from dueling_toolkit.reporting.gif import write_gif
+from dueling_toolkit.reporting.viewer.playback import Playback, open_playback
+from dueling_toolkit.reporting.viewer.recording import CannotRenderError
 
-HEIGHT, PANEL_WIDTH = 320, 260
-GIF_COLORS = 32
-DEFAULT_FPS = 30
+__all__ = ["CannotRenderError", "encode_video", "render_frames", "write_video", "write_videos"]
 
-
-class CannotRenderError(UsageError):
-    """The task's environment has no "rgb_array" rendering."""
-
-
-class Frame(NamedTuple):
-    image: np.ndarray  # RGB
-    fps: float
+GIF_SIZES = {1: (768, 432), 2: (1024, 576)}  # by the number of policies
+MP4_SIZE = (1280, 720)
 
 
-def get_state_value(policy: Policy, q: np.ndarray) -> float:
-    """Return V(s) for the mean or max dueling network, and the mean of Q for any other."""
-    return float(q.max() if policy.settings.dueling and policy.settings.advantage == "max" else q.mean())
-
-
-def render_panel(q: np.ndarray, value: float, score: float, action_names: Sequence[str]) -> np.ndarray:
-    panel = np.full((HEIGHT, PANEL_WIDTH, 3), 24, np.uint8)
-    row_height = min(40, 234 / len(action_names))
-    lines = [(f"score {score:z.0f}", 22), (f"V(s) {value:z.2f}", 46), ("A(s, a)", 70)]
-    for action, advantage in enumerate((q - value).tolist()):
-        top, bottom = int(80 + row_height * action), int(80 + row_height * (action + 0.8))
-        color = (255, 190, 40) if action == q.argmax() else (90, 140, 200)
-        cv2.rectangle(panel, (218, top), (218 + int(38 * math.tanh(advantage)), bottom), color, -1)
-        lines.append((f"{action_names[action]}: {advantage:+z.2f}", (top + bottom) // 2 + 5))
-    for text, y in lines:
-        cv2.putText(panel, text, (8, y), cv2.FONT_HERSHEY_SIMPLEX, 0.55 if row_height > 30 else 0.4, (235, 235, 235))
-    return panel
-
-
-def render_episode(policy: Policy, seed: int) -> Iterator[Frame]:
-    """Yield one frame per step."""
-    with use_one_thread(), policy.settings.make_env("score") as env:
-        action_names = policy.settings.get_action_names(int(env.action_space.n))  # type: ignore[attr-defined]
-        for state, score, _ in run_episode(env, policy, seed):
-            scene: Any = env.render() if env.render_mode == "rgb_array" else None
-            if scene is None:
-                raise CannotRenderError("the environment cannot render; its render_mode must be 'rgb_array'")
-            q = policy.q_values(state)[0].numpy()
-            width = HEIGHT // 2 * scene.shape[1] // scene.shape[0] * 2  # H.264 needs an even width
-            scene = cv2.resize(np.asarray(scene, np.uint8), (width, HEIGHT), interpolation=cv2.INTER_AREA)
-            panel = render_panel(q, get_state_value(policy, q), score, action_names)
-            yield Frame(np.hstack([scene, panel]), env.metadata.get("render_fps") or DEFAULT_FPS)
-
-
-def show_episode(policy: Policy, seed: int) -> None:
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+def render_frames(playback: Playback, size: tuple[int, int]) -> Iterator[np.ndarray]:
+    """Yield an RGBX frame (height, width, 4) per step, until every episode has ended."""
     import pygame
 
-    clock = pygame.time.Clock()
-    pygame.display.init()
-    if pygame.display.get_driver() in ("offscreen", "dummy"):
-        raise UsageError("there is no display for a window; add --video lap.gif")
-    for image, fps in render_episode(policy, seed):
-        window = pygame.display.get_surface() or pygame.display.set_mode(image.shape[1::-1], pygame.SCALED)
-        pygame.surfarray.blit_array(window, image.swapaxes(0, 1))
-        pygame.display.flip()
-        clock.tick(fps)
-        if pygame.event.get(pygame.QUIT):
-            break
+    from dueling_toolkit.reporting.viewer.canvas import Canvas
+    from dueling_toolkit.reporting.viewer.screen import draw_screen
+
+    canvas = Canvas(pygame.Surface(size, depth=32))
+    while True:
+        draw_screen(canvas, playback, has_key_help=False)
+        yield np.frombuffer(pygame.image.tobytes(canvas.surface, "RGBX"), np.uint8).reshape(size[1], size[0], 4)
+        if playback.is_finished:
+            return
+        playback.step_forward()
 
 
-def quantize_image(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return color indices and a (256, 4) ARGB palette. FFmpeg's own conversion would dither."""
-    from PIL import Image
+def write_mp4(file: IO[bytes], frames: Iterable[np.ndarray], fps: float) -> None:
+    import av
 
-    quantized = Image.fromarray(image).quantize(GIF_COLORS, Image.Quantize.FASTOCTREE)
-    colors = np.reshape(quantized.getpalette() or [], (-1, 3))
-    palette = np.full((256, 4), 255, np.uint8)
-    palette[: len(colors), 1:] = colors
-    return np.asarray(quantized), palette
-
-
-@contextlib.contextmanager
-def use_dummy_display() -> Iterator[None]:
-    """Gymnasium's renderers initialize a display even for arrays, and SDL prints an error where there is none."""
-    is_unset = "SDL_VIDEODRIVER" not in os.environ
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
-        yield
-    finally:
-        if is_unset:
-            del os.environ["SDL_VIDEODRIVER"]
+        with av.open(file, "w", format="mp4") as container:
+            stream: Any = container.add_stream("libx264", fractions.Fraction(fps).limit_denominator(100))
+            stream.cctx.width, stream.cctx.height = MP4_SIZE
+            stream.cctx.pix_fmt = "yuv420p"
+            for frame in frames:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgba")))
+            container.mux(stream.encode())
+    except av.error.PyAVCallbackError as error:  # it hides the file's OSError
+        raise (error.__context__ or error) from None
+
+
+def stream_video(
+    file: IO[bytes], policies: Sequence[tuple[str, Policy]], seed: int, path: Path, max_frames: int | None
+) -> None:
+    """Write one episode of each (label, policy), in the format of `path` and at real-time speed."""
+    from dueling_toolkit.reporting.viewer.window import use_dummy_display
+
+    formats = {".gif": (write_gif, GIF_SIZES[len(policies)]), ".mp4": (write_mp4, MP4_SIZE)}
+    if path.suffix.lower() not in formats:
+        raise UsageError(f"--video must end in .gif or .mp4, not {path}")
+    write_frames, size = formats[path.suffix.lower()]
+    with use_dummy_display(), open_playback(policies, seed) as playback:
+        write_frames(file, itertools.islice(render_frames(playback, size), max_frames), playback.fps)
 
 
 def encode_video(policy: Policy, seed: int, path: Path, max_frames: int | None = None) -> bytes:
-    """Encode one episode in the format of `path`, at real-time speed. Only the compressed frames stay in memory."""
-    import av
-
-    is_gif = path.suffix.lower() == ".gif"
-    if not is_gif and path.suffix.lower() != ".mp4":
-        raise UsageError(f"--video must end in .gif or .mp4, not {path}")
-    buffer = io.BytesIO()  # PyAV would hide a file's OSError
-    stream: Any = None
-    with use_dummy_display(), av.open(buffer, "w", format="gif" if is_gif else "mp4") as container:
-        for image, fps in itertools.islice(render_episode(policy, seed), max_frames):
-            if stream is None:
-                stream = container.add_stream(
-                    "gif" if is_gif else "libx264", fractions.Fraction(fps).limit_denominator(100)
-                )
-                stream.cctx.height, stream.cctx.width = image.shape[:2]
-                stream.cctx.pix_fmt = "pal8" if is_gif else "yuv420p"
-            pixels: Any = quantize_image(image) if is_gif else image
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "pal8" if is_gif else "rgb24")))
-        container.mux(stream.encode())
+    buffer = io.BytesIO()
+    stream_video(buffer, [("", policy)], seed, path, max_frames)
     return buffer.getvalue()
 
 
-def write_video(policy: Policy, seed: int, path: str | Path, max_frames: int | None = None) -> None:
+def write_videos(
+    policies: Sequence[tuple[str, Policy]], seed: int, path: str | Path, max_frames: int | None = None
+) -> None:
+    """Write one or two (label, policy) pairs side by side. The frames go to a temporary file, and not to memory."""
     path = Path(path).expanduser()
-    write_atomically(path, encode_video(policy, seed, path, max_frames))
+    try:
+        with tempfile.TemporaryFile() as file:
+            stream_video(file, policies, seed, path, max_frames)
+            file.flush()
+            contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # has its own handle of the file
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+    with contents:
+        write_atomically(path, contents)
+
+
+def write_video(policy: Policy, seed: int, path: str | Path, max_frames: int | None = None) -> None:
+    write_videos([("", policy)], seed, path, max_frames)

@@ -1,0 +1,1 @@
+"""The viewer: episodes with their values and advantages, drawn by one renderer for the window and for videos."""
