@@ -140,6 +140,15 @@ def test_racing_keys_select_the_nearest_action(actions, keys, expected):
         assert env.action_names[env.select_action(keys, [], 0)] == expected
 
 
+def test_racing_scene_matches_the_environment_render():
+    with make_adapter(Racing()) as env:
+        env.reset(seed=0)
+        for _ in range(3):
+            env.step(0)
+            scene = env.render()
+        assert (scene != env.unwrapped.render()).mean() < 0.001
+
+
 def test_atari_signal_clips_rewards_and_terminates_at_a_lost_life():
     pytest.importorskip("ale_py")
     name = next(filter(importlib.util.find_spec, ("dueling_toolkit.tasks.atari", "experiments.atari")))

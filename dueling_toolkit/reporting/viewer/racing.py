@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pygame
 
 from dueling_carracing import StepResult
 from dueling_toolkit.envs.box2d import Box2DTelemetry
@@ -13,6 +14,7 @@ from dueling_toolkit.envs.tracks import get_centerline
 from dueling_toolkit.reporting.viewer.adapters import TaskAdapter
 from dueling_toolkit.reporting.viewer.signals import TrainingSignal
 
+SCENE_WIDTH, SCENE_HEIGHT = 600, 400
 CONTROL_WEIGHTS = (3, 1, 2)  # steer, gas, brake: if no action combines two keys, the larger weight wins
 
 
@@ -45,6 +47,14 @@ class RacingAdapter(TaskAdapter):
         requested = (("right" in keys) - ("left" in keys), "up" in keys, "down" in keys)
         errors = controls / np.maximum(abs(controls).max(0), 1e-6) - requested
         return int((errors**2 @ CONTROL_WEIGHTS).argmin())
+
+    def render(self) -> Any:
+        """Reuse the surface that the observation was scaled from. Drawing it again would add only skid marks."""
+        if not isinstance(self.env, ShapedSignal):  # a subclass has its own environment
+            return super().render()
+        base_env: Any = self.unwrapped
+        scene = pygame.transform.smoothscale(base_env.surf, (SCENE_WIDTH, SCENE_HEIGHT))
+        return np.frombuffer(pygame.image.tobytes(scene, "RGB"), np.uint8).reshape(SCENE_HEIGHT, SCENE_WIDTH, 3)
 
     def get_track(self) -> np.ndarray:
         return get_centerline(self.unwrapped)[0]
