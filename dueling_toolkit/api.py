@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dueling_toolkit.checks.suite import check
 from dueling_toolkit.cli.main import run_command_line
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs.downsampling import downsample_frames as glance
@@ -28,6 +29,7 @@ __all__ = [
     "Run",
     "Settings",
     "UsageError",
+    "check",
     "evaluate",
     "finish",
     "glance",

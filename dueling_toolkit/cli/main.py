@@ -9,11 +9,12 @@ from dueling_carracing import Agent
 from dueling_toolkit.checkpoints.config import read_config
 from dueling_toolkit.checkpoints.reader import read_checkpoint
 from dueling_toolkit.cli.arguments import Arguments, make_arguments, make_parser
+from dueling_toolkit.cli.check import run_check
 from dueling_toolkit.cli.evaluate import run_evaluation
 from dueling_toolkit.cli.parsing import Parser, exit_on_errors
 from dueling_toolkit.cli.plot import run_plot
 from dueling_toolkit.cli.train import run_study, run_training, split_axis
-from dueling_toolkit.cli.watch import run_watch
+from dueling_toolkit.cli.watch import run_play, run_watch
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.common.user_code import capture_script, import_class
 from dueling_toolkit.tasks.fields import get_field_specs
@@ -22,14 +23,17 @@ from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
 from dueling_toolkit.tasks.user_envs import import_env, import_wrapper, normalize_wrappers
 from dueling_toolkit.training.resuming import RESUME_SETTINGS
 
+GRADING_OPTIONS = ("json", "csv", "workers", "entry", "timeout")
 # Each command's flag, its function, and the other flags that it accepts.
 COMMANDS: dict[str, tuple[Callable[[Arguments], None], tuple[str, ...]]] = {
     "resume": (run_training, (*RESUME_SETTINGS, *ENVIRONMENT_SETTINGS)),
-    "evaluate": (run_evaluation, ("episodes", "seed", "json", "csv", "workers", *ENVIRONMENT_SETTINGS)),
+    "evaluate": (run_evaluation, ("episodes", "seed", *GRADING_OPTIONS, *ENVIRONMENT_SETTINGS)),
+    "check": (run_check, GRADING_OPTIONS),
     "watch": (run_watch, ("seed", "video", *ENVIRONMENT_SETTINGS)),
+    "play": (run_play, ("seed", "game", *ENVIRONMENT_SETTINGS)),
     "plot": (run_plot, ("figure", "columns")),
 }
-NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns"}
+NON_TRAINING_OPTIONS = {*COMMANDS, "episodes", "json", "csv", "video", "figure", "columns", "entry", "timeout"}
 
 
 def make_command_parser(default_class: type[Settings], description: str | None) -> tuple[Parser, Any, Any]:
