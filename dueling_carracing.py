@@ -2,7 +2,7 @@
 
     python dueling_carracing.py                      train a policy, into a new directory under runs/
     python dueling_carracing.py --preset course      train with the course's settings
-    python dueling_carracing.py --resume RUN         continue a run; add --total-steps N to extend it
+    python dueling_carracing.py --check FILE.py      find the mistakes in your own version of the course's file
     python dueling_carracing.py --evaluate FILE...   score policies on 100 tracks
     python dueling_carracing.py --watch FILE         show one lap, in a window or with --video lap.gif
 

@@ -9,6 +9,8 @@ learner      training steps per second on the CPU, beside the baseline
 cuda         the same on a GPU
 tools        start-up, scoring and video, beside the baseline
 jobs         grading and studies, on small and large inputs
+checker      --check of one file and of a class
+viewer       the viewer's frame rate against real time
 record       the default command from start to exit on each seed, beside the baseline
 fine         the score with --actions fine, on each seed
 no-bf16      the same with --no-bf16
@@ -32,7 +34,7 @@ from dueling_toolkit.common.csv_files import CsvRow
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.reporting.tables import print_table
-from experiments.benchmarks import control, curves, simulation, tools, training
+from experiments.benchmarks import checking, control, curves, simulation, tools, training, viewing
 from experiments.benchmarks.harness import Context
 from experiments.common import make_parser, read_rows, write_rows
 
@@ -43,6 +45,8 @@ PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
     "cuda": training.measure_cuda,
     "tools": tools.measure_tools,
     "jobs": tools.measure_batch_jobs,
+    "checker": checking.measure_checker,
+    "viewer": viewing.measure_viewer,
     "record": training.measure_default,
     "fine": functools.partial(training.measure_flags, flags=["--actions", "fine"]),
     "no-bf16": functools.partial(training.measure_flags, flags=["--no-bf16"]),
@@ -104,7 +108,7 @@ def main() -> None:
     add("--seeds", type=make_integer_parser(100), default=3, help="runs per configuration (default: 3)")
     peer_seconds_help = "seconds of training per learner in the peers part (default: 45)"
     add("--peer-seconds", type=make_integer_parser(36_000, 20), default=45, help=peer_seconds_help)
-    add("--baseline", default="9a7637f", help="a commit or a checkout to compare with (default: %(default)s)")
+    add("--baseline", default="b04577d", help="a commit or a checkout to compare with (default: %(default)s)")
     parser.run(run_parts)
 
 

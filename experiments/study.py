@@ -41,7 +41,7 @@ def make_parser(
     add = parser.add_argument
     add("--seeds", type=make_integer_parser(100), default=seed_count, help="runs per variant (default: %(default)s)")
     add("--steps", type=make_integer_parser(2**30), default=total_steps, help="steps per run (default: %(default)s)")
-    parser.add_sweep_arguments()
+    parser.add_sweep_arguments(add)
     return parser
 
 

@@ -26,6 +26,12 @@ def hash_source(source: bytes) -> str:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 
+def hash_code(code: CodeRecord) -> str:
+    """Return one hash of the script and the user's classes."""
+    digests = [digest for name, digest in code["sources"].items() if name.startswith(("class ", SCRIPT_NAME))]
+    return hash_source("".join(digests).encode())
+
+
 def hash_definitions(source: bytes) -> dict[str, str]:
     """Return a hash of each function and method, by name. Other statements count as their class's or the module's."""
     lines, texts = source.splitlines(), dict[str, bytes]()

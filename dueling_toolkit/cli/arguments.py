@@ -13,12 +13,29 @@ from dueling_toolkit.cli.parsing import CommaList, Parser, make_integer_parser, 
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.envs.seeds import MAX_SCORING_SEED
 from dueling_toolkit.tasks.fields import FieldSpec, get_field_specs
-from dueling_toolkit.tasks.precedence import remove_overridden_defaults
+from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS, remove_overridden_defaults
 from dueling_toolkit.tasks.registry import TASKS
 from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
 from dueling_toolkit.training.sweep import DEFAULT_JOB_COUNT
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+GROUP_TITLES = {
+    "first": "first steps",
+    "ideas": "Double and Dueling",
+    "results": "options of --evaluate, --check, --watch and --plot",
+    "tasks": "other tasks",
+    "studies": "your own variants, and studies",
+    "learner": "the learner",
+    "task": "this task's network, reward shaping and augmentation",
+    "run": "logging, validation and hardware",
+}
+GROUPED_SETTINGS = {
+    "first": ("seed", "total_steps", "total_episodes"),
+    "ideas": ("double_q", "dueling", "advantage"),
+    "tasks": (*ENVIRONMENT_SETTINGS, "game"),
+    "studies": ("init_from",),
+    "run": ("log_every", "eval_freq", "eval_episodes", "final_episodes", "bf16", *MACHINE_SETTINGS),
+}
 
 
 @dataclasses.dataclass
@@ -91,40 +108,55 @@ def format_setting_help(name: str, spec: FieldSpec, settings_class: type[Setting
     return f"{spec.help_text} (default: {'none' if default in ('', ()) else default}{others})".replace("%", "%%")
 
 
+def add_command_flags(parser: Parser, settings_class: type[Settings]) -> dict[str, Any]:
+    """Add the flags that are not settings. Return each group's `add_argument`, by a key of GROUP_TITLES."""
+    groups = {name: parser.add_argument_group(title).add_argument for name, title in GROUP_TITLES.items()}
+    add, repeatable = groups["first"], {"nargs": "+", "action": "extend"}
+    add("--preset", choices=settings_class.presets, help="the settings to start from (default: fast)")
+    add("--check", **repeatable, metavar="FILE.py", help="run your own file, and name its mistakes")
+    add("--evaluate", **repeatable, metavar="FILE", help="score checkpoints, programs, directories or zip archives")
+    add("--watch", nargs="+", metavar="FILE", help="show a policy, or two side by side")
+    add("--play", nargs="?", const="", metavar="FILE", help="drive with the arrow keys, beside this policy's values")
+    add("--plot", **repeatable, metavar="RUN", help="plot the runs' learning curves")
+    add("--run-dir", type=Path, help="a new or empty directory for the run or study (default: a new one in runs/)")
+    add("--resume", metavar="RUN", help="continue a run; with --total-steps, extend it")
+
+    add = groups["results"]
+    episodes_help = f"with --evaluate: episodes per submission (default: {settings_class.scoring_episodes})"
+    add("--episodes", type=make_integer_parser(100_000), help=episodes_help)
+    add("--json", action="store_true", help="with --evaluate or --check: print one JSON line per file")
+    add("--csv", type=Path, metavar="FILE", help="with --evaluate or --check: also write a table for a spreadsheet")
+    add("--entry", metavar="NAME.py", help="with a directory or archive: run each student's file of this name")
+    timeout_help = "the limit per checked file, or per episode of a scored program"
+    add("--timeout", type=make_integer_parser(86_400), metavar="SECONDS", help=timeout_help)
+    add("--video", metavar="FILE", help="with --watch: write a .gif or .mp4 instead of opening a window")
+    add("--figure", metavar="FILE", help="with --plot: the output file (default: comparison.png)")
+    add("--columns", nargs="+", action=CommaList, metavar="NAME", help="with --plot: these columns of metrics.csv")
+
+    add = groups["studies"]
+    add("--agent-class", metavar="FILE.py:CLASS", help="your subclass of Agent; module:CLASS also works")
+    add("--settings-class", metavar="FILE.py:CLASS", help="your settings class, whose fields become flags")
+    add("--config", metavar="FILE", help="start from the settings in a run's config.json")
+    parse_seed = make_integer_parser(MAX_SCORING_SEED, 0)
+    add("--seeds", nargs="+", action=CommaList, const=parse_seed, metavar="SEED", help="run a study on these seeds")
+    add("--grid", **repeatable, metavar="NAME=V1,V2", help="run a study on all combinations of these")
+    parser.add_sweep_arguments(add)
+    return groups
+
+
+def select_group(name: str) -> str:
+    base_group = "learner" if name in get_field_specs(Settings) else "task"
+    return next((group for group, names in GROUPED_SETTINGS.items() if name in names), base_group)
+
+
 def make_parser(settings_class: type[Settings], description: str | None) -> Parser:
     """Return a parser whose result has only the flags that were passed."""
     parser = Parser(description, usage="%(prog)s [options]", argument_default=argparse.SUPPRESS)
-    specs, add = get_field_specs(settings_class), parser.add_argument
-    add("--preset", choices=settings_class.presets, help="the settings to start from (default: fast)")
-    add("--config", metavar="FILE", help="start from the settings in a run's config.json")
-    add("--run-dir", type=Path, help="a new or empty directory for the run or study (default: a new one in runs/)")
-    add("--resume", metavar="RUN", help="continue a run; with --total-steps, extend it")
-    add("--evaluate", nargs="+", action="extend", metavar="FILE", help="score checkpoints, directories or zip archives")
-    episodes_help = f"with --evaluate: episodes per checkpoint (default: {settings_class.scoring_episodes})"
-    add("--episodes", type=make_integer_parser(100_000), help=episodes_help)
-    add("--json", action="store_true", help="with --evaluate: print one JSON line per file, with every episode")
-    add("--csv", type=Path, metavar="FILE", help="with --evaluate: also write the table for a spreadsheet")
-    add("--check", nargs="+", action="extend", metavar="FILE.py", help="run your own code, and name its mistakes")
-    add("--entry", metavar="NAME.py", help="with a directory or archive: run each student's file of this name")
-    add("--timeout", type=make_integer_parser(86_400), metavar="SECONDS", help="the time limit of a student's code")
-    add("--watch", nargs="+", metavar="FILE", help="show a policy, or two side by side")
-    add("--play", nargs="?", const="", metavar="FILE", help="drive with the arrow keys, beside this policy's values")
-    add("--video", metavar="FILE", help="with --watch: write a .gif or .mp4 instead of opening a window")
-    add("--plot", nargs="+", action="extend", metavar="RUN", help="plot the runs' learning curves")
-    add("--figure", metavar="FILE", help="with --plot: the output file (default: comparison.png)")
-    add(
-        "--columns", nargs="+", action=CommaList, metavar="NAME", help="with --plot: the columns of metrics.csv to plot"
-    )
-    parse_seed = make_integer_parser(MAX_SCORING_SEED, 0)
-    add("--seeds", nargs="+", action=CommaList, const=parse_seed, metavar="SEED", help="run a study on these seeds")
-    add("--grid", nargs="+", action="extend", metavar="NAME=V1,V2", help="run a study on all combinations of these")
-    parser.add_sweep_arguments()
-    add("--agent-class", metavar="FILE.py:CLASS", help="your subclass of Agent; module:CLASS also works")
-    add("--settings-class", metavar="FILE.py:CLASS", help="your settings class, whose fields become flags")
+    specs, groups = get_field_specs(settings_class), add_command_flags(parser, settings_class)
     for task in TASKS[1:]:
         if task.selector not in specs:
             selector_help = f"{get_field_specs(task)[task.selector].help_text}; add --help for this task's settings"
-            add(format_flag(task.selector), metavar="NAME", help=selector_help)
+            groups["tasks"](format_flag(task.selector), metavar="NAME", help=selector_help)
     for name, spec in specs.items():
         options: dict[str, Any] = {"help": format_setting_help(name, spec, settings_class)}
         if spec.value_type is bool:
@@ -135,7 +167,7 @@ def make_parser(settings_class: type[Settings], description: str | None) -> Pars
             options["type"] = get_value_parser(spec)
             options["metavar"] = "|".join(spec.choices) or (spec.value_type or str).__name__.upper()
         try:
-            add(format_flag(name), *spec.aliases, **options)
+            groups[select_group(name)](format_flag(name), *spec.aliases, **options)
         except (argparse.ArgumentError, ValueError) as error:
             raise UsageError(f"rename the setting {settings_class.__name__}.{name}: {error}") from None
     return parser

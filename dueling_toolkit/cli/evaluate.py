@@ -24,12 +24,15 @@ def grade_submissions(arguments: Arguments, submissions: list[Submission]) -> Ge
     checkpoint_count = sum(not (submission.error or submission.is_program) for submission in submissions)
     with contextlib.ExitStack() as stack:
         scorer = stack.enter_context(create_scorer(settings.workers, checkpoint_count * episodes))
-        grader = Grader(scorer, arguments.settings_class, arguments.agent_class, arguments.episodes, settings.seed)
+        classes = arguments.settings_class, arguments.agent_class
+        grader = Grader(scorer, *classes, arguments.episodes, settings.seed, arguments.env_options)
         if programs:
             from dueling_toolkit.evaluation.programs import grade_programs  # this imports Box2D
 
             seeds = range(settings.seed, settings.seed + episodes)
-            program_grades = grade_programs(programs, seeds, settings.workers + 1, arguments.timeout)
+            program_grades = grade_programs(
+                programs, seeds, settings.workers + 1, arguments.timeout, arguments.env_options
+            )
             stack.callback(program_grades.close)
         for submission in tqdm(submissions, unit="file", leave=False, disable=None if len(submissions) > 1 else True):
             yield from [next(program_grades)] if submission.is_program else grader.grade_submission(submission)

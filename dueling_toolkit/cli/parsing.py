@@ -100,11 +100,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
 
-    def add_sweep_arguments(self) -> None:
+    def add_sweep_arguments(self, add: Callable[..., Any]) -> None:
         jobs_help = f"in a study, the most concurrent runs on this machine (default: {DEFAULT_JOB_COUNT})"
         default = self.argument_default or DEFAULT_JOB_COUNT
-        self.add_argument("--jobs", type=make_integer_parser(1024), default=default, help=jobs_help)
-        self.add_argument("--scheduler", metavar="ADDRESS", help="run a study on a Dask cluster, as tcp://HOST:PORT")
+        add("--jobs", type=make_integer_parser(1024), default=default, help=jobs_help)
+        add("--scheduler", metavar="ADDRESS", help="run a study on a Dask cluster, as tcp://HOST:PORT")
 
     def run(self, program: Callable[[argparse.Namespace], Any]) -> None:
         with exit_on_errors():

@@ -14,7 +14,8 @@ HISTORY_BYTES = 200_000_000  # per policy, for stepping back: a lap of CarRacing
 
 
 def load_policies(paths: Sequence[str], arguments: Arguments) -> list[tuple[str, Policy]]:
-    return [(path, load_policy(path, arguments.settings_class, arguments.agent_class)) for path in paths]
+    classes = arguments.settings_class, arguments.agent_class
+    return [(path, load_policy(path, *classes, **arguments.env_options)) for path in paths]
 
 
 def show_window(sources: Sequence[tuple[str, Policy | Settings]], seed: int, is_interactive: bool) -> None:
@@ -38,6 +39,7 @@ def run_watch(arguments: Arguments) -> None:
 
 
 def run_play(arguments: Arguments) -> None:
+    arguments.reject_options({"game"} if arguments.play else set(), "--play FILE, which records its own")
     settings = arguments.settings_class(**arguments.overrides)
     policies = load_policies([arguments.play] if arguments.play else [], arguments)
     show_window(policies or [("", settings)], settings.seed, is_interactive=True)

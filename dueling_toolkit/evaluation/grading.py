@@ -12,7 +12,7 @@ import torch
 
 from dueling_carracing import Agent
 from dueling_toolkit.checkpoints.reader import check_finite_weights, read_checkpoint, read_checkpoints
-from dueling_toolkit.checkpoints.records import Checkpoint
+from dueling_toolkit.checkpoints.records import Checkpoint, SettingValues
 from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.evaluation.policy import make_policy
 from dueling_toolkit.evaluation.scoring import Report, Scorer
@@ -68,6 +68,7 @@ class Grader:
     agent_class: type[Agent]
     episodes: int | None  # None is each task's own number
     seed: int
+    env_options: SettingValues
     grades_by_weights: dict[str, list[Grade]] = dataclasses.field(default_factory=dict, init=False)
     grades_by_contents: dict[str, Grade] = dataclasses.field(default_factory=dict, init=False)
 
@@ -107,6 +108,6 @@ class Grader:
         self.grades_by_weights[weights_hash].append(grade)
 
     def score_checkpoint(self, checkpoint: Checkpoint) -> tuple[Settings, Report]:
-        policy = make_policy(checkpoint, self.settings_class, self.agent_class)
+        policy = make_policy(checkpoint, self.settings_class, self.agent_class, self.env_options)
         episodes = self.episodes or policy.settings.scoring_episodes
         return policy.settings, self.scorer.evaluate(policy, episodes, self.seed)

@@ -6,6 +6,7 @@ The environment itself fixes the track, counts the frames and sums the reward, s
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import random
 import sys
@@ -18,9 +19,9 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from dueling_carracing import StepResult
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs.box2d import LazyRenderCarRacing
+from dueling_toolkit.envs.wrappers import StepResult
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.tasks.settings import EpisodeResult
 
@@ -109,12 +110,12 @@ def seed_global_generators(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def score_program_episode(program: types.ModuleType, seed: int) -> EpisodeResult:
+def score_program_episode(program: types.ModuleType, seed: int, **options: Any) -> EpisodeResult:
     """Call make_policy anew, so that no state of `act` or of a wrapper depends on the process's earlier episodes."""
     seed_global_generators(seed)
     continuous = bool(getattr(program, "CONTINUOUS", False))
     spec = dataclasses.replace(ENV_SPEC, entry_point=ScoredCarRacing, disable_env_checker=True)  # type: ignore[arg-type]
-    env = gym.make(spec, track_seed=seed, continuous=continuous, render_mode="rgb_array")
+    env = gym.make(spec, track_seed=seed, continuous=continuous, render_mode="rgb_array", **options)
     base_env: Any = env.unwrapped
     with contextlib.closing(base_env):
         wrapped_env, act = check_tuple(program.make_policy(env), 2, f"the file must define {SIGNATURE}")
@@ -152,7 +153,7 @@ def claim_seeds(path: Path, seeds: range, claims_directory: Path) -> Iterator[in
 
 
 def score_unclaimed_episodes(
-    path: Path, seeds: range, claims_directory: Path, timeout: float
+    path: Path, seeds: range, claims_directory: Path, timeout: float, options: dict[str, Any]
 ) -> Iterator[EpisodeResult]:
     """Yield this process's share of the results. The import and each episode have `timeout` seconds."""
     executor = concurrent.futures.ThreadPoolExecutor(1)  # the process is killed with this thread still running
@@ -167,4 +168,4 @@ def score_unclaimed_episodes(
 
     program = call_with_timeout("importing the file", import_program, path)
     for seed in claim_seeds(path, seeds, claims_directory):
-        yield call_with_timeout("an episode", score_program_episode, program, seed)
+        yield call_with_timeout("an episode", functools.partial(score_program_episode, **options), program, seed)

@@ -20,7 +20,7 @@ from dueling_toolkit.common.system import use_one_thread
 from dueling_toolkit.envs.seeds import seed_global_rngs
 from dueling_toolkit.evaluation.policy import Policy
 from dueling_toolkit.evaluation.statistics import compute_confidence_interval
-from dueling_toolkit.tasks.settings import EpisodeResult
+from dueling_toolkit.tasks.settings import EpisodeResult, Settings
 
 MIN_EPISODES_FOR_WORKERS = 5  # fewer finish before a worker has imported PyTorch
 
@@ -64,6 +64,17 @@ def score_episode(policy: Policy, seed: int) -> EpisodeResult:
 
 def score_pickled_episode(pickled_policy: bytes, seed: int) -> EpisodeResult:
     return score_episode(cloudpickle.loads(pickled_policy), seed)
+
+
+def make_report(settings: Settings, results: list[EpisodeResult], conditions: SettingValues) -> Report:
+    scores = [result["score"] for result in results]
+    report: Any = {
+        "episodes": len(scores),
+        "mean": float(np.mean(scores)),
+        "std": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+        "ci95": compute_confidence_interval(scores),
+    }
+    return report | settings.summarize_episodes(results) | {"conditions": conditions, "results": results}
 
 
 def import_scoring_modules() -> None:
@@ -117,16 +128,7 @@ class Scorer:
     def evaluate(self, policy: Policy, episodes: int, seed: int = 0) -> Report:
         """Score `policy` on the episodes whose seeds count up from `seed`."""
         results = self.score_episodes(policy, range(seed, seed + episodes))
-        scores = [result["score"] for result in results]
-        report: Any = {
-            "episodes": episodes,
-            "mean": float(np.mean(scores)),
-            "std": float(np.std(scores, ddof=1)) if episodes > 1 else None,
-            "ci95": compute_confidence_interval(scores),
-        }
-        return (
-            report | policy.settings.summarize_episodes(results) | {"conditions": policy.conditions, "results": results}
-        )
+        return make_report(policy.settings, results, policy.conditions)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dueling_toolkit.agents.provenance import hash_code
 from dueling_toolkit.checkpoints.config import get_effective_values, read_config
 from dueling_toolkit.checkpoints.reader import is_torch_file
 from dueling_toolkit.checkpoints.records import METRIC_COLUMNS
@@ -67,7 +68,8 @@ def read_run_description(directory: Path) -> dict[str, Any]:
         return {}
     config = read_config(directory)
     class_names = {key: config.get(key) for key in ("task", "settings_class", "agent_class") if key in config}
-    return get_effective_values(config["settings"], config["inactive"]) | class_names
+    code = {"code": hash_code(config["code"])} if "code" in config else {}
+    return get_effective_values(config["settings"], config["inactive"]) | class_names | code
 
 
 def find_reward_threshold(directory: Path) -> float | None:
@@ -98,6 +100,11 @@ def find_differing_names(descriptions: Collection[dict[str, Any]]) -> list[str]:
     tables = {(str(values.get("actions")), str(values["controls"])) for values in descriptions if "controls" in values}
     if "controls" in names and len(tables) == len({actions for actions, _ in tables}):
         names.remove("controls")  # "actions" already identifies each table
+    identities = {str([values.get(name) for name in names if name != "code"]) for values in descriptions}
+    if "code" in names and len(identities) == len(
+        {str([values.get(name) for name in names]) for values in descriptions}
+    ):
+        names.remove("code")  # the other settings already separate the versions
     return names
 
 

@@ -13,6 +13,7 @@ from dueling_toolkit.reporting.tables import (
     format_interval,
     format_report,
     format_settings,
+    round_score,
 )
 from dueling_toolkit.tasks.settings import Settings
 
@@ -88,10 +89,8 @@ def write_gradebook(path: Path, grades: Sequence[Grade], is_complete: bool) -> N
     for grade in grades:
         rows.append({"checkpoint": grade.name, "note": format_note(grade)})
         if grade.report:
-            rows[-1] |= {**grade.report, "score": round(grade.report["mean"], 3)}
-            rows[-1] |= zip(
-                ("ci95_low", "ci95_high"), (round(end, 3) for end in grade.report["ci95"] or ()), strict=False
-            )
+            rows[-1] |= {**grade.report, "score": round_score(grade.report["mean"])}
+            rows[-1] |= zip(("ci95_low", "ci95_high"), map(round_score, grade.report["ci95"] or ()), strict=False)
     summary_columns = {name: None for grade in grades if grade.settings for name in grade.settings.summary_columns}
     columns = ("checkpoint", "score", "ci95_low", "ci95_high", "episodes", *summary_columns, "note")
     save_gradebook(path, rows, columns, is_complete)

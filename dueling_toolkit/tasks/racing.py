@@ -159,14 +159,17 @@ class Racing(Settings):
             }
         return effective_values
 
+    def get_env_options(self) -> dict[str, Any]:
+        options = parse_env_kwargs(self.env_kwargs)
+        if unknown := options.keys() - ENV_OPTIONS:
+            raise UsageError(f"CarRacing's --env-kwargs are {' and '.join(sorted(ENV_OPTIONS))}, not {min(unknown)}")
+        return options
+
     def make_env(self, purpose: str) -> gym.Env:
         from dueling_toolkit.envs.box2d import Box2DTelemetry  # deferred, so that other tasks import no Box2D
         from dueling_toolkit.envs.single import make_env
 
-        options = parse_env_kwargs(self.env_kwargs)
-        if unknown := options.keys() - ENV_OPTIONS:
-            raise UsageError(f"CarRacing's --env-kwargs are {' and '.join(sorted(ENV_OPTIONS))}, not {min(unknown)}")
-        env = make_env("stock", self.actions, self.frame_skip, **options)
+        env = make_env("stock", self.actions, self.frame_skip, **self.get_env_options())
         return env if purpose == "score" else Box2DTelemetry(env)
 
     def check_environment(self) -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from dueling_carracing import Agent
 from dueling_toolkit.agents.networks import MixedPrecisionDQN
-from dueling_toolkit.agents.provenance import hash_source
+from dueling_toolkit.agents.provenance import hash_code
 from dueling_toolkit.agents.replay import estimate_buffer_bytes
 from dueling_toolkit.checkpoints.records import CodeRecord, InactiveSetting
 from dueling_toolkit.common.errors import format_flag
@@ -32,8 +32,7 @@ def format_run_summary(settings: Settings, agent: Agent, code: CodeRecord) -> li
     """Name the algorithm only if no code replaces the script's."""
     size = f"{count_parameters(agent.updating_net):,} parameters"
     if code["overridden"]:
-        source_hash = hash_source(str(sorted(code["sources"].items())).encode())
-        name = f"{type(agent).__name__} with its own {', '.join(code['overridden'])} (source hash {source_hash})"
+        name = f"{type(agent).__name__} with its own {', '.join(code['overridden'])} (source hash {hash_code(code)})"
     else:
         name = "Dueling " * settings.dueling + "Double " * settings.double_q + "DQN"
         other_count = count_parameters(make_cpu_network(dataclasses.replace(settings, dueling=not settings.dueling)))

@@ -5,6 +5,7 @@ import pytest
 
 from dueling_toolkit.checkpoints.records import FORMAT
 from dueling_toolkit.common.errors import UsageError
+from dueling_toolkit.reporting import curves
 from dueling_toolkit.reporting.curves import group_runs, make_curves_figure, read_metrics
 
 HEADER = "step,validation_score,td_loss,entropy\n"
@@ -124,3 +125,13 @@ def test_curves_figure_marks_the_reward_threshold_that_all_runs_share(configs, e
     figure = make_curves_figure(list("ab"[: len(configs)]))
     assert [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_linestyle() == "-."] == expected
     assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes)
+
+
+def test_seeds_of_different_code_are_not_averaged(shared_run_directory, tmp_path):
+    config = json.loads((shared_run_directory / "config.json").read_text())
+    for seed, digest in enumerate("aab"):
+        (tmp_path / str(seed)).mkdir()
+        code = {"overridden": [], "sources": {"dueling_carracing.py": digest}}
+        (tmp_path / str(seed) / "config.json").write_text(json.dumps(config | {"seed": seed, "code": code}))
+    groups = curves.group_runs(sorted(path / "metrics.csv" for path in tmp_path.iterdir()))
+    assert [len(paths) for paths in groups.values()] == [2, 1]

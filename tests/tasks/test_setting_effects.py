@@ -87,7 +87,7 @@ def test_total_episodes_sets_length_and_schedules(tmp_path):
     train(run)
     assert (run.step, run.episodes) == (160, 80)
     assert rates[-1] < 0.01 / 5
-    assert sum(row["predicted_q"] is not None for row in run.log.rows) == 10
+    assert sum(row["predicted_q"] is not None for row in run.log.rows) == 8  # the earlier ones precede the first update
 
 
 @cover_settings("init_from")

@@ -18,7 +18,7 @@ from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.training import jobs, sweep
 from dueling_toolkit.training.sweep import limit_jobs_by_memory, run_sweep
 from tests.cli.class_flags import CLASS_FLAGS
-from tests.helpers import TwoStepSettings, start_python, train_run, wait_until
+from tests.helpers import ROOT, TwoStepSettings, load_checkpoint, start_python, train_run, wait_until
 
 SHORT_SETTINGS = TwoStepSettings(total_steps=80)
 
@@ -171,3 +171,28 @@ def test_sweep_after_interrupt_resumes_and_survives_killed_dask_worker(tmp_path,
         connections[-1].sendall(b"go")
         assert failed_names.result(120) == []
         assert (output_directory / "a" / "best.pt").exists()
+
+
+INTERRUPTING_LAUNCHER = """
+import pathlib, signal, threading, time, dueling_carracing
+
+def interrupt_after_first_update():
+    while not any(len(path.read_text().splitlines()) > 1 for path in pathlib.Path("study").glob("*/metrics.csv")):
+        time.sleep(0.2)
+    signal.raise_signal(signal.SIGINT)  # from another thread, as Windows delivers Ctrl-C
+
+threading.Thread(target=interrupt_after_first_update, daemon=True).start()
+dueling_carracing.main()
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_study_saves_and_stops(tmp_path):
+    flags = ["--env-id", "CartPole-v1", "--total-steps", 10**9, "--seeds", 0, "--run-dir", "study"]
+    with start_python("-c", INTERRUPTING_LAUNCHER, *flags, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}) as process:
+        try:
+            _, stderr = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in stderr) == (130, False)
+    assert load_checkpoint(tmp_path / "study" / "seed0.partial" / "last.pt")["step"] >= 10_000

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
-from dueling_carracing import StepResult
+from dueling_toolkit.envs.wrappers import StepResult
 from dueling_toolkit.reporting.viewer.signals import AtariSignal, ReplayedSignal, ScaledSignal, TrainingSignal
 from dueling_toolkit.tasks.settings import Settings
 

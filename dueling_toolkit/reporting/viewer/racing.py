@@ -7,10 +7,10 @@ import gymnasium as gym
 import numpy as np
 import pygame
 
-from dueling_carracing import StepResult
 from dueling_toolkit.envs.box2d import Box2DTelemetry
 from dueling_toolkit.envs.shaping import RewardShaping, ShapingSettings
 from dueling_toolkit.envs.tracks import get_centerline
+from dueling_toolkit.envs.wrappers import StepResult
 from dueling_toolkit.reporting.viewer.adapters import TaskAdapter
 from dueling_toolkit.reporting.viewer.signals import TrainingSignal
 

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from dueling_carracing import StepResult, to_batch
+from dueling_carracing import to_batch
+from dueling_toolkit.envs.wrappers import StepResult
 
 UNKNOWN_SIGNAL = (math.nan, False)
 
