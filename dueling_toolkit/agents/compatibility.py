@@ -46,6 +46,7 @@ def load_policy_weights(network: nn.Module, checkpoint: Checkpoint, shape: Seque
         raise UsageError("its weights give other Q-values in this network than in the one that was trained")
 
 
+@torch.no_grad()
 def check_batch_independence(network: nn.Module, shape: Sequence[int]) -> None:
     """Raise UsageError if a CPU network in evaluation mode makes a state's Q-values depend on its batch."""
     if batch_q := compute_probe_q_values(network, shape):
