@@ -2,8 +2,10 @@
 
 import ast
 import dataclasses
+import json
 import re
 import shlex
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -15,8 +17,9 @@ import torch
 
 import dueling_carracing
 from dueling_toolkit.common.csv_files import read_csv
+from dueling_toolkit.tasks.gym_task import GymTask
 from dueling_toolkit.tasks.racing import Racing
-from tests.helpers import ROOT, SMOKE_TEST_OVERRIDES, flatten_weights, format_flags
+from tests.helpers import ROOT, SMOKE_TEST_OVERRIDES, flatten_weights, format_flags, run_python
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SHORT_FIELDS = [(name, int, value) for name, value in SMOKE_TEST_OVERRIDES.items()]
@@ -99,6 +102,34 @@ def test_homework_in_jupyter_shows_images(tmp_path, monkeypatch):
     nbclient.NotebookClient(notebook, timeout=200).execute()
     media_types = {name for cell in notebook.cells for output in cell.outputs for name in output.get("data", ())}
     assert {"image/png", "image/gif"} <= media_types
+
+
+def test_research_blocks_tune_keep_priorities_and_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    fields = [field for field in SHORT_FIELDS if field[0] != "eval_freq"] + [("eval_freq", int, 100)]
+    for base in (Racing, GymTask):
+        own_fields = [field for field in fields if hasattr(base, field[0])]
+        short_class = dataclasses.make_dataclass(base.__name__, own_fields, bases=(base,), frozen=True)
+        monkeypatch.setattr(f"dueling_toolkit.api.{base.__name__}", short_class)
+    module = types.ModuleType("research")
+    monkeypatch.setitem(sys.modules, "research", module)
+    source = reduce_step_count("".join(read_blocks("research.md", "python")))
+    exec(source.replace("] - 100", "] + 1"), vars(module))  # so that every trial counts as behind
+    assert [run.step for run in module.trials] == [100, 100, 100]
+    assert module.score == json.loads((module.best.directory.path / "score.json").read_text())["mean"]
+    assert (module.quantile.agent.buffer.has_td_errors, module.quantile.inactive) == (True, {})
+
+    states = {"cartpole.pt2": torch.rand(1, 4), "conv.pt2": torch.rand(1, 4, 84, 84)}
+    torch.save(states, "states.pt")
+    program = """
+import sys, torch
+sys.modules.update(dueling_carracing=None, dueling_toolkit=None)
+print([torch.export.load(name).module()(state)[0].tolist() for name, state in torch.load("states.pt").items()])
+"""
+    exported_q = json.loads(run_python("-c", program, cwd=tmp_path))
+    for path, state, q in zip(("runs/cartpole", "pretrained/conv.pt"), states.values(), exported_q, strict=True):
+        assert module.load_policy(path, module.GymTask).network(state)[0].tolist() == pytest.approx(q, abs=1e-4)
 
 
 def test_usage_python_block_steps_a_pretrained_policy(monkeypatch):

@@ -44,7 +44,7 @@ def breakout_envs(request):
 
 def test_find_game_missing_ale_names_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
-    with pytest.raises(UsageError, match="pip install ale-py"):
+    with pytest.raises(UsageError, match="ale_py.*uv run --extra atari"):
         find_game("Pong")
 
 
