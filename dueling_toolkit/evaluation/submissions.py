@@ -4,6 +4,7 @@ Names do not show whether a directory is a group's or one student's. So each ent
 holds at most one submission; then the other entries are listed in that submission's `skipped_names`.
 """
 
+import errno
 import os
 import zipfile
 from collections.abc import Iterable
@@ -78,7 +79,8 @@ class SubmissionFinder:
             return [Submission(name, path, str(getattr(error, "strerror", None) or error))]
 
     def classify_file(self, path: Path, name: str) -> Submission:
-        path.stat()  # raises for a mistyped path or a broken link
+        if not path.exists():  # a mistyped path or a broken link
+            return Submission(name, path, os.strerror(errno.ENOENT))
         file_name = PurePath(name).name.lower()
         if self.entry and file_name == self.entry.lower():
             return Submission(name, path, is_program=True)

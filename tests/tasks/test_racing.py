@@ -262,3 +262,10 @@ def test_course_preset_builds_course_agent(tmp_path):
     assert agent.action_weights.tolist() == [1] * 5
     assert (run.batch_size, run.train_frequency, run.target_network_frequency) == (32, 4, 5000)
     assert run.settings.total_episodes == 500
+
+
+@cover_settings("env_kwargs")
+def test_env_kwargs_reach_carracing_and_its_report():
+    policy = load_policy(RELEASED_POLICY, env_kwargs=["domain_randomize=True"])
+    assert policy.settings.make_env("score").unwrapped.domain_randomize
+    assert policy.conditions == {"env_kwargs": "domain_randomize=True"}

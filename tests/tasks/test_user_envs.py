@@ -26,7 +26,7 @@ from dueling_toolkit.tasks import user_envs
 from dueling_toolkit.tasks.construction import make_cpu_network
 from dueling_toolkit.tasks.gym_task import GymTask
 from dueling_toolkit.training.finishing import write_score
-from tests.helpers import PRETRAINED_POLICY, SCRIPT, format_flags, run_python, train_run
+from tests.helpers import SCRIPT, format_flags, run_python, train_run
 from tests.training.support import cover_settings
 
 SHORT_RUN = {"total_steps": 64, "num_envs": 4, "learning_starts": 16, "train_frequency": 16, "batch_size": 8}
@@ -199,12 +199,6 @@ def test_env_kwargs_value_is_a_literal_or_text(text, expected):
 
 def test_env_kwargs_reach_gym_make():
     assert GymTask(env_id="FrozenLake-v1", env_kwargs={"map_name": "8x8"}).make_env("train").reset()[0].shape == (64,)
-
-
-def test_env_kwargs_reach_carracing_and_its_report():
-    policy = load_policy(PRETRAINED_POLICY, env_kwargs=["domain_randomize=True"])
-    assert policy.settings.make_env("score").unwrapped.domain_randomize
-    assert policy.conditions == {"env_kwargs": "domain_randomize=True"}
 
 
 USER_FILE = """
