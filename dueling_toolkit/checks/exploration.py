@@ -35,11 +35,20 @@ def get_epsilon(agent: Any) -> float:
         return np.nan
 
 
-def take_actions(factory: AgentFactory, count: int, **options: Any) -> Rollout:
-    agent, state = factory.make_agent(**options), factory.state_format.make_state(0)
-    require_attributes(agent, "take_action")
+def hold_epsilon(agent: Any, epsilon: float) -> None:
+    """Make `agent.epsilon` ignore assignments, since a schedule can compute it from constants."""
+    if "epsilon" in vars(agent):
+        attributes = {"epsilon": property(lambda _: epsilon, lambda *_: None)}
+        agent.__class__ = type(type(agent).__name__, (type(agent),), attributes)
     with contextlib.suppress(AttributeError):
         agent.buffer.count = 10**6  # past any warm-up of random actions
+
+
+def take_actions(factory: AgentFactory, count: int, is_constant: bool = False, **options: Any) -> Rollout:
+    agent, state = factory.make_agent(**options), factory.state_format.make_state(0)
+    require_attributes(agent, "take_action")
+    if is_constant:
+        hold_epsilon(agent, options["epsilon"])
     action_space, actions, epsilons = gym.spaces.Discrete(ACTION_COUNT), [], [get_epsilon(agent)]
 
     def look_up(network: nn.Module, states: Tensor) -> Tensor:
@@ -63,24 +72,24 @@ def take_actions(factory: AgentFactory, count: int, **options: Any) -> Rollout:
 
 
 def check_exploration(factory: AgentFactory) -> None:
-    greedy = take_actions(factory, 60, epsilon=ZERO, epsilon_min=ZERO)
-    uniform = take_actions(factory, 200, epsilon=1.0, epsilon_min=1.0)
+    greedy = take_actions(factory, 60, is_constant=True, epsilon=ZERO, epsilon_min=ZERO)
+    uniform = take_actions(factory, 200, is_constant=True, epsilon=1.0, epsilon_min=1.0)
     if actual := sorted(set(greedy.actions.tolist()) - {GREEDY_ACTION}):
-        is_constant = len(set(greedy.actions)) == 1
+        is_random = len(set(greedy.actions)) > 1
         causes = {
-            "the comparison with epsilon is inverted": not is_constant and len(set(uniform.actions)) == 1,
-            "the draw that is compared with epsilon is not uniform on 0 to 1, or epsilon is not used": not is_constant,
+            "the comparison with epsilon is inverted": is_random and len(set(uniform.actions)) == 1,
+            "the draw that is compared with epsilon is not uniform on 0 to 1, or epsilon is not used": is_random,
             "frozen_net selects the action, where updating_net should": actual == [FROZEN.argmax()],
             "the worst action is selected (argmin)": actual == [ONLINE.argmin()],
             "the action is not the argmax over the action axis 1": True,
         }
         cause = next(cause for cause, is_match in causes.items() if is_match)
         raise MismatchError(f"the greedy action {GREEDY_ACTION} at epsilon 0", f"the actions {actual}", cause)
-    if len(actual := sorted(set(uniform.actions.tolist()))) < ACTION_COUNT and uniform.epsilons[-1] != 0:
+    if len(actual := sorted(set(uniform.actions.tolist()))) < ACTION_COUNT:
         cause = "the agent never explores" if len(actual) == 1 else "the random action's range omits an action"
         raise MismatchError(f"all {ACTION_COUNT} actions at epsilon 1", f"the actions {actual}", cause)
-    mixed = take_actions(factory, 400, epsilon=0.3, epsilon_min=0.3)
-    if not 0.1 < mixed.non_greedy_rate < 0.42 and not mixed.epsilons[-1] < 0.29:
+    mixed = take_actions(factory, 400, is_constant=True, epsilon=0.3, epsilon_min=0.3)
+    if not 0.1 < mixed.non_greedy_rate < 0.42:
         cause = "a random action is not taken with probability epsilon"
         expected = f"{0.3 * NON_GREEDY_SHARE:.0%} non-greedy actions at epsilon 0.3"
         raise MismatchError(expected, f"{mixed.non_greedy_rate:.0%}", cause)
@@ -123,7 +132,7 @@ def check_schedule(factory: AgentFactory) -> None:
     default_decay = factory.get_default("epsilon_decay")
     is_factor = isinstance(default_decay, float) and 0.9 < default_decay < 1
     rollout = take_actions(factory, 300, epsilon=0.5, epsilon_min=0.5, **{"epsilon_decay": 0.97} if is_factor else {})
-    if rollout.epsilons[-1] < rollout.epsilons[10] and not (is_factor and rollout.non_greedy_rate > 0.25):
+    if rollout.epsilons[-1] < min(rollout.epsilons[10], 0.5) and not (is_factor and rollout.non_greedy_rate > 0.25):
         cause = "epsilon is not limited by epsilon_min"
         raise MismatchError("epsilon to stay at epsilon_min = 0.5", f"{rollout.epsilons[-1]:.6g}", cause)
 

@@ -7,7 +7,13 @@ import numpy as np
 
 from dueling_toolkit.checks.exploration import NON_GREEDY_SHARE
 from dueling_toolkit.checks.program import Program
-from dueling_toolkit.checks.recorder import MAX_STEPS_BEFORE_DECAY, MAX_STEPS_BEFORE_UPDATE, Addition, LoopRecorder
+from dueling_toolkit.checks.recorder import (
+    MAX_STEPS_BEFORE_DECAY,
+    MAX_STEPS_BEFORE_UPDATE,
+    MIN_UPDATE_COUNT,
+    Addition,
+    LoopRecorder,
+)
 from dueling_toolkit.checks.results import (
     MismatchError,
     Result,
@@ -19,8 +25,6 @@ from dueling_toolkit.checks.results import (
 from dueling_toolkit.checks.scripted_env import ScriptedEnv
 from dueling_toolkit.checks.states import to_array
 from dueling_toolkit.common.isolation import format_exception
-
-MIN_UPDATE_COUNT = 10
 
 
 def check_run(program: Program) -> None:
@@ -132,7 +136,7 @@ def check_updates(recorder: LoopRecorder) -> None:
 
 def check_sync(recorder: LoopRecorder) -> None:
     were_equal, step_count = recorder.were_networks_equal[1:], recorder.step_count - recorder.first_update_step
-    if len(were_equal) >= MIN_UPDATE_COUNT and all(were_equal):
+    if len(recorder.were_networks_equal) >= MIN_UPDATE_COUNT and all(were_equal):
         cause = "sync runs at every step (is == 0 missing after %?), or the networks are one object"
         raise MismatchError("frozen_net to lag behind updating_net", "equal networks at every update", cause)
     if recorder.has_synced:

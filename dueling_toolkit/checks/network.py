@@ -42,13 +42,17 @@ def check_output(network_class: type, state_format: StateFormat) -> None:
         raise MismatchError(f"Q of shape {expected}", actual, "forward does not return one value per state and action")
 
 
+def check_parameters(network_class: type, state_format: StateFormat) -> None:
+    network, states = make_network(network_class, state_format)
+    if unregistered := [module for module in trace_layers(network, states)[1] if module not in network.modules()]:
+        cause = "a layer is created in forward or kept in a plain list, so no optimizer trains it"
+        raise MismatchError("every layer in parameters()", f"{unregistered[0]} outside it", cause)
+
+
 def check_layers(network_class: type, state_format: StateFormat) -> None:
     network, states = make_network(network_class, state_format)
     q_values, outputs = trace_layers(network, states)
     names = {module: name for name, module in network.named_modules()}
-    if unregistered := [module for module in outputs if module not in names]:
-        cause = "a layer is created in forward or kept in a plain list, so no optimizer trains it"
-        raise MismatchError("every layer in parameters()", f"{unregistered[0]} outside it", cause)
     if q_values.requires_grad:
         q_values.sum().backward()
     for module in outputs:
@@ -134,7 +138,13 @@ def check_independence(network_class: type, state_format: StateFormat) -> None:
 
 
 def check_network(network_class: type, state_format: StateFormat) -> Iterator[Result]:
-    checks = {"output": check_output, "sum": check_dueling_sum, "layers": check_layers, "batch": check_independence}
+    checks = {
+        "output": check_output,
+        "parameters": check_parameters,
+        "sum": check_dueling_sum,
+        "layers": check_layers,
+        "batch": check_independence,
+    }
     for name, function in checks.items():
         reference = "equation (8.5)" if name in ("sum", "batch") else "section 5.2"
         yield (result := run_check(f"DuelingDQN.{name}", reference, function, network_class, state_format))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -55,7 +56,7 @@ class AgentFactory(NamedTuple):
         if agent.frozen_net is agent.updating_net:
             agent.frozen_net = copy.deepcopy(agent.updating_net)
         try:
-            add_transitions(agent.buffer, REPEAT_COUNT * TRANSITIONS, self.state_format)
+            add_transitions(agent.buffer, (REPEAT_COUNT + 1) * TRANSITIONS, self.state_format)
             with contextlib.suppress(UntestableError):
                 sampled = sample_transitions(agent.buffer, 20)
                 verify_fields(sampled, TRANSITIONS)
@@ -64,6 +65,8 @@ class AgentFactory(NamedTuple):
             raise
         except Exception:
             agent.buffer = ReferenceMemory(self.state_format)
+        if getattr(agent.buffer, "__dict__", {}).get("count", 0) > getattr(agent.buffer, "capacity", math.inf):
+            agent.buffer.count *= 10**5 + 1  # it counts all additions, so this passes any warm-up in update_net
         return agent
 
 

@@ -30,6 +30,8 @@ MAX_STORED_STEPS = 11_000
 MAX_STEPS_BEFORE_UPDATE = 51_000
 MAX_STEPS_BEFORE_SYNC = 21_000
 MAX_STEPS_BEFORE_DECAY = 5_500
+MAX_REPLAYED_STEPS = 5_500  # just past the chapter's first sync
+MIN_UPDATE_COUNT = 12
 
 
 class StopProgram(BaseException):
@@ -82,6 +84,9 @@ class LoopRecorder:
         self.initial_epsilon, self.overrun_ending = np.nan, ""
         self.has_synced = self.has_decayed = self.is_stopped = self.has_stand_ins = self.has_cached_frames = False
         self.frozen_marker = 0.0
+        self.initial_counters: dict[str, int] = {}
+        self.update_result: Any = None
+        self.is_replaying = False  # take_action and update_net only repeat their latest results
         self.is_complete = False  # the program ended without an error
 
     @property
@@ -146,12 +151,18 @@ class LoopRecorder:
         if not self.has_cached_frames:
             self.has_cached_frames = True
             self.patches.enter_context(mock.patch.object(gym.ObservationWrapper, "step", step_with_cached_frame))
+        has_counter = get_counters(self.agent) != self.initial_counters  # then the agent may have its own schedule
         if not self.were_networks_equal:
+            self.is_replaying = self.has_decayed and not has_counter
             return self.step_count > (MAX_STEPS_BEFORE_UPDATE if self.additions else MAX_STEPS_BEFORE_DECAY)
         self.has_synced |= read_marker(self.agent.frozen_net) != self.frozen_marker
         step_count = self.step_count - self.first_update_step
         is_decay_decided = self.has_decayed or step_count > MAX_STEPS_BEFORE_DECAY
-        return (self.has_synced and is_decay_decided) or step_count > MAX_STEPS_BEFORE_SYNC
+        is_lag_decided = len(self.were_networks_equal) >= MIN_UPDATE_COUNT or not all(self.were_networks_equal[1:])
+        is_lag_decided &= len(self.were_networks_equal) > 1
+        can_replay = self.has_decayed and self.has_stand_ins and is_lag_decided and not has_counter
+        self.is_replaying = can_replay and step_count < MAX_REPLAYED_STEPS
+        return (self.has_synced and is_decay_decided and is_lag_decided) or step_count > MAX_STEPS_BEFORE_SYNC
 
     def record_action(self, method: Callable[..., Any], agent: Any, *arguments: Any, **options: Any) -> Any:
         if agent is not self.agent:
@@ -161,6 +172,8 @@ class LoopRecorder:
             self.policy_states.append(state)
             if not self.state_format and state.ndim >= 3:
                 self.state_format = StateFormat(state.shape[-3:], state.dtype.name, 0 < state.max() <= 1)
+        if self.is_replaying and self.recent_actions:
+            return self.recent_actions[-1]
         action = method(agent, *arguments, **options)
         self.recent_actions.append(action)
         return action
@@ -169,10 +182,10 @@ class LoopRecorder:
         self.addition_count += 1
         epsilon = get_epsilon(self.agent)
         if self.addition_count == 1:
-            self.initial_epsilon = epsilon
+            self.initial_epsilon, self.initial_counters = epsilon, get_counters(self.agent)
         self.has_decayed |= epsilon < self.initial_epsilon
         if self.is_recording and self.env:
-            values = list(inspect.signature(method).bind(memory, *arguments, **options).arguments.values())[1:6]
+            values = inspect.signature(method).bind(memory, *arguments, **options).args[1:6]
             if len(values) < 5:
                 raise UntestableError("Memory.add does not take the chapter's arguments")
             frame_index, executed_action = len(self.env.actions), str(self.env.actions[-1:])
@@ -196,12 +209,15 @@ class LoopRecorder:
     def record_update(self, method: Callable[..., Any], agent: Any, *arguments: Any, **options: Any) -> Any:
         if agent is not self.agent:
             return method(agent, *arguments, **options)
+        if self.is_replaying and self.were_networks_equal:
+            return self.update_result
         self.were_networks_equal.append(read_marker(agent.updating_net) == read_marker(agent.frozen_net))
         if len(self.were_networks_equal) == 1:
             self.first_update_step, self.frozen_marker = self.step_count, read_marker(agent.frozen_net)
+            self.is_replaying = False
         marker = get_marker(agent.updating_net)
         marker[0] += 1e-3  # stands for the optimizer's step
-        result = method(agent, *arguments, **options)
+        result = self.update_result = method(agent, *arguments, **options)
         if result is not None or len(self.were_networks_equal) == 4:  # None can be a skipped update
             self.install_stand_ins(agent)
         return result
@@ -214,6 +230,8 @@ class LoopRecorder:
         if self.has_stand_ins:
             return
         self.has_stand_ins = True
+        for parameter in agent.updating_net.parameters():
+            parameter.grad = torch.zeros_like(parameter)  # for code that clips them by hand
         batches: dict[str, Any] = {}
         action_count = int(getattr(agent, "action_n", 5))
 
@@ -232,6 +250,10 @@ class LoopRecorder:
             self.patches.enter_context(mock.patch.object(owner, name, skip_call))
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             self.patches.enter_context(mock.patch.object(nn.utils, name, lambda *_, **__: torch.zeros(())))
+
+
+def get_counters(agent: Any) -> dict[str, int]:
+    return {name: value for name, value in getattr(agent, "__dict__", {}).items() if isinstance(value, int)}
 
 
 def get_marker(network: nn.Module) -> Tensor:

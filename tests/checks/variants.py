@@ -45,7 +45,7 @@ BUGS = [
     ("DuelingDQN.output", "keepdim", ", keepdim=True", ""),
     ("DuelingDQN.layers", "no activations", "nn.Tanh(), ", ""),
     ("DuelingDQN.layers", "detached", "return v +", "return v.detach() +"),
-    ("DuelingDQN.layers", "created in forward", "self.v_head(hidden)", "nn.Linear(128, 1)(hidden)"),
+    ("DuelingDQN.parameters", "created in forward", "self.v_head(hidden)", "nn.Linear(128, 1)(hidden)"),
     ("Memory.empty_slots", "empty slots", SIZE, "self.capacity"),
     ("Memory.wrap_around", "beyond min(count", SIZE, "self.count"),
     ("Memory.wrap_around", "% capacity", "self.count % self.capacity", "self.count"),
@@ -198,6 +198,11 @@ REWRITES = {
         "    agent = Agent", "    env = gym.wrappers.TransformObservation(env, lambda s: np.float32(s / 255), None)\n    agent = Agent",
     ),
     "linear decay": ("0.99999", "1e-5", "self.epsilon * self.decay", "self.epsilon - self.decay"),
+    "a schedule from a step counter": (
+        "self.sync()", "self.sync(); self.steps = 0",
+        DECAY, "self.steps += 1; self.epsilon = max(self.epsilon_min, 1 - self.steps / 50_000)",
+    ),
+    "a warm-up inside update_net": ("        s0, a0, r1, s1, ended = self", "        if self.buffer.count < 200: return\n        s0, a0, r1, s1, ended = self"),
     "decay and sync per episode": (
         DECAY, "pass", "step % 300 == 0", "done and episode % 4 == 3",
         PRINT, "agent.epsilon = max(0.05, agent.epsilon * 0.99)",
