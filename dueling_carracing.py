@@ -10,8 +10,8 @@ This file is the algorithm, with the course file's names and order: SkipFrame, D
 Copied alone, it trains one car with the course's settings, which are the default values here.
 
 The dueling_toolkit package adds the flags, and runs this code on hundreds of cars with a smaller network. That is why
-`take_action` and `add` also accept a batch, with one row per car. Edits to methods apply to every preset, and edits
-to default values to --preset course.
+`take_action` and `add` also accept a batch, with one row per car. Edits to the methods of DuelingDQN, Memory and Agent
+apply to every preset. Edits to the wrappers and to default values apply to training with --preset course.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ class SkipFrame(gym.Wrapper):
 
 def resize_frame(frame: np.ndarray) -> np.ndarray:
     """Area-average (96, 96) to (84, 84). The result equals that of ResizeObservation, which would need OpenCV."""
-    for _ in range(2):  # rows, then columns
+    for _ in range(2):  # rows, then columns. 96 * 7 = 84 * 8, so repeat each 7 times and average groups of 8
         frame = frame.repeat(7, axis=0).reshape(84, 8, -1).mean(axis=1, dtype=np.float32).T
     return frame.round().astype(np.uint8)
 
@@ -77,7 +77,7 @@ def wrap_env(env: gym.Env, frame_skip: int = 4) -> gym.Env:
 def make_course_env() -> gym.Env:
     """Return the course's environment, whose info["episode"]["r"] is the return of an episode that just ended."""
     controls = np.array(ACTIONS["stock"], float)
-    env = gym.make("CarRacing-v3")
+    env = gym.make("CarRacing-v3")  # with the next line, the same as continuous=False, but with our own table
     env = gym.wrappers.TransformAction(env, lambda index: controls[index], gym.spaces.Discrete(len(controls)))
     return gym.wrappers.RecordEpisodeStatistics(wrap_env(env))
 
@@ -180,7 +180,7 @@ class Memory:
         self.R1 = np.zeros(capacity, np.float32)  # rewards
         self.S1 = np.empty((capacity, self.depth), object)  # next states
         self.Dn = np.zeros(capacity, np.float32)  # 1 if the episode terminated
-        self.recent_frames: dict[bytes, bytes] = {}
+        self.recent_frames: dict[bytes, bytes] = {}  # maps a frame to its one stored copy
         self.rng = np.random.default_rng(np.random.randint(2**31))
 
     def add(self, s0: Any, a0: Any, r1: Any, s1: Any, terminated: Any, truncated: Any = False) -> None:
@@ -195,7 +195,7 @@ class Memory:
     def get(self, batch_size: int) -> Batch:
         indices = self.sample_indices(batch_size)
         s0, s1 = self.join_frames(self.S0[indices]), self.join_frames(self.S1[indices])
-        columns = (s0, self.A0[indices], self.R1[indices], s1, self.Dn[indices])
+        columns = (s0, self.A0[indices], self.R1[indices], s1, self.Dn[indices])  # only uint8 columns get scaled
         return Batch(*(scale_pixels(torch.as_tensor(column, device=self.device)) for column in columns))
 
     def sample_indices(self, batch_size: int) -> np.ndarray:
@@ -251,7 +251,8 @@ class Agent:
         self.action_weights = np.ones(action_n) if action_weights is None else np.array(action_weights)
         self.device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         self.updating_net = network if isinstance(network, nn.Module) else network(state_shape, action_n)
-        self.frozen_net = copy.deepcopy(self.updating_net.to(self.device)).requires_grad_(False)
+        self.updating_net.to(self.device)
+        self.frozen_net = copy.deepcopy(self.updating_net).requires_grad_(False)
         self.optimizer = optimizer(self.updating_net.parameters(), lr)
         self.max_grad_norm = max_grad_norm
         self.loss_fn = nn.HuberLoss(delta=huber_delta)  # the course's SmoothL1Loss when delta is 1
@@ -272,7 +273,7 @@ class Agent:
         return int(actions[0]) if np.shape(state) == self.buffer.shape else actions
 
     def compute_target(self, batch: Batch) -> Tensor:
-        """Return the target y, with shape (B,). It is called without gradients."""
+        """Return y, of shape (B,), without gradients. With --n-steps n, rewards are n-step sums and gamma is γ^n."""
         q_evaluate = self.frozen_net(batch.next_states)
         # With double_q=False, frozen_net both selects and evaluates the action, which biases the target upward.
         q_select = self.updating_net(batch.next_states) if self.double_q else q_evaluate
@@ -286,8 +287,8 @@ class Agent:
         """Take one gradient step on a sampled batch, and return the loss."""
         batch = self.buffer.get(batch_size)
         with torch.no_grad():
-            target = self.compute_target(batch)
-        q = self.updating_net(batch.states).gather(1, batch.actions[:, None]).squeeze(1)  # Q(s, a)
+            target = self.compute_target(batch)  # the course's td_tar
+        q = self.updating_net(batch.states).gather(1, batch.actions[:, None]).squeeze(1)  # the course's td_est
         if target.shape != q.shape:
             raise ValueError(f"compute_target must return shape {tuple(q.shape)}, not {tuple(target.shape)}")
         loss = self.compute_loss(q, target).mean()
@@ -327,8 +328,8 @@ def train(run: "Progress") -> None:
         state, _ = envs.reset(seed=run.env_seed)
         while not run.is_finished():
             action = agent.take_action(state)
-            step_result = envs.step(action)  # unpacked after the updates, so that the toolkit can run both at once
-            for step in range(run.previous_step + 1, run.step + 1):  # the previous iteration's steps, one per car
+            step_result = envs.step(action)  # the toolkit steps in a thread, and unpacking the result waits for it
+            for step in range(run.previous_step + 1, run.step + 1):  # with one car, only the course's timestep_n
                 if step % run.train_frequency == 0 and agent.buffer.count >= run.learning_starts:
                     run.record_update(agent.update_net(run.batch_size))
                 if step % run.target_network_frequency == 0:

@@ -4,8 +4,8 @@
     python max_bias_demo.py --K 2 4 10 --plot b.png    a table and a figure
     python max_bias_demo.py --K 10 --gap 1             one action is better than the others by 1
 
-Each action has two estimates, A and B, each its true value plus independent Gaussian noise. The max estimator is
-max A. The double estimator is B at argmax A. The best action's true value is 0, so any mean other than 0 is bias.
+Each action has two estimates, q_a and q_b, each its true value plus independent Gaussian noise.
+The best action's true value is 0, so an estimator's mean is its bias.
 """
 
 import argparse
@@ -23,11 +23,11 @@ import numpy as np
 
 def estimate_best_value(true_values: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
     """Return each trial's max estimate and its double estimate. The rest of this file only reports on them."""
-    a = true_values + rng.standard_normal((trials, len(true_values)))  # a noisy estimate of each action's value
-    b = true_values + rng.standard_normal((trials, len(true_values)))  # a second one, with independent noise
-    selected = a.argmax(1)  # the action that looks best to A
-    max_estimate = a[np.arange(trials), selected]  # A evaluates its own choice, as in DQN
-    double_estimate = b[np.arange(trials), selected]  # B evaluates A's choice, as in Double DQN
+    q_a = true_values + rng.standard_normal((trials, len(true_values)))  # a noisy estimate of each action's value
+    q_b = true_values + rng.standard_normal((trials, len(true_values)))  # a second one, with independent noise
+    selected = q_a.argmax(1)  # in each trial, the action that looks best to q_a
+    max_estimate = q_a[np.arange(trials), selected]  # q_a evaluates its own choice, as in DQN
+    double_estimate = q_b[np.arange(trials), selected]  # q_b evaluates that choice, as in Double DQN
     return np.array([max_estimate, double_estimate])
 
 
