@@ -12,6 +12,7 @@ from dueling_toolkit.common.errors import UsageError, check_finite
 
 BETA = 0.4  # the importance-sampling exponent; 1 would remove all the sampling bias
 CANDIDATES_PER_SAMPLE = 16
+MAX_DROPPED_FRACTION = 1 / 8  # of a truncated episode's transitions
 
 
 def estimate_buffer_bytes(capacity: int, shape: Sequence[int]) -> int:
@@ -28,7 +29,8 @@ class PrioritizedMemory(Memory):
     """Extend each transition over `n_steps` steps, and sample in proportion to |its latest TD error| ** `alpha`.
 
     A transition is sampled only once it has `n_steps` steps or ends in termination. Every bootstrap therefore has the
-    discount gamma ** n_steps, which the agent's `gamma` must hold, and `dones` stays 0 or 1.
+    discount gamma ** n_steps, which the agent's `gamma` must hold, and `dones` stays 0 or 1. The exception is a
+    short truncated episode: dropping its end would overweight terminations, so that is kept, and discounted too much.
     """
 
     def __init__(self, *arguments: Any, n_steps: int, gamma: float, alpha: float) -> None:
@@ -38,26 +40,29 @@ class PrioritizedMemory(Memory):
         self.initial_priority = 1.0  # for a transition whose TD error is not known yet
         self.has_td_errors = False
         self.previous_indices = np.zeros(0, int)
-        self.open_counts = np.zeros(0, int)  # per environment: its newest transitions that are still incomplete
+        self.episode_steps = np.zeros(0, int)  # per environment: the earlier steps of its episode
 
     def add(self, s0: Any, a0: Any, r1: Any, s1: Any, terminated: Any, truncated: Any = False) -> None:
         first_index = self.count
         super().add(s0, a0, r1, s1, terminated, truncated)
         indices = np.arange(first_index, self.count) % self.capacity
         if len(indices) == len(self.previous_indices):
-            self.open_counts *= (self.S0[indices] == self.S1[self.previous_indices]).all(1)
+            self.episode_steps *= (self.S0[indices] == self.S1[self.previous_indices]).all(1)
         else:
-            self.open_counts = np.zeros(len(indices), int)
+            self.episode_steps = np.zeros(len(indices), int)
         self.priorities[indices] = 0
+        is_short = MAX_DROPPED_FRACTION * (self.episode_steps + 1) < self.n_steps - 1
+        completes_all = (self.Dn[indices] > 0) | np.logical_and(truncated, is_short)
         for age in range(self.n_steps):
-            newest = indices[self.open_counts >= age]
+            is_open = self.episode_steps >= age
+            newest = indices[is_open]
             earlier = (newest - age * len(indices)) % self.capacity
             if age:
                 self.R1[earlier] += self.gamma**age * self.R1[newest]
                 self.S1[earlier], self.Dn[earlier] = self.S1[newest], self.Dn[newest]
-            is_complete = (self.Dn[newest] > 0) | (age == self.n_steps - 1)
+            is_complete = completes_all[is_open] | (age == self.n_steps - 1)
             self.priorities[earlier[is_complete]] = self.initial_priority
-        self.open_counts = np.where(np.logical_or(terminated, truncated), 0, self.open_counts + 1)
+        self.episode_steps = np.where(np.logical_or(terminated, truncated), 0, self.episode_steps + 1)
         self.previous_indices = indices
 
     def get(self, batch_size: int) -> Batch:
@@ -74,7 +79,7 @@ class PrioritizedMemory(Memory):
         if not self.priorities[candidates].any():
             candidates = np.flatnonzero(self.priorities)
         if not len(candidates):
-            raise UsageError(f"no episode has terminated or lasted --n-steps {self.n_steps} steps; lower --n-steps")
+            raise UsageError(f"no episode has ended or lasted --n-steps {self.n_steps} steps; lower --n-steps")
         cumulative = self.priorities.take(candidates).cumsum()
         draws = self.rng.random(batch_size) * cumulative[-1]
         self.sampled_indices = candidates[cumulative.searchsorted(draws, "right")]

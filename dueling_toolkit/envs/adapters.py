@@ -22,7 +22,7 @@ def check_observations(states: np.ndarray) -> None:
         raise UsageError("the environment returned an observation with NaN or infinity; fix its observations")
 
 
-class PlainSteps(gym.Wrapper):
+class StepAdapter(gym.Wrapper):
     """Take actions from 0, pass on 32-bit seeds, and return plain scalars.
 
     `info` is dropped unless `keeps_info`, since vector environments cannot batch an arbitrary one.

@@ -16,7 +16,7 @@ GAUGE_COLUMNS = np.array(
 def layout_gauges(column_sums: np.ndarray) -> np.ndarray:
     """Convert the dashboard's column sums (..., 84) to gauge rows (..., 3, 28).
 
-    The layout is symmetric, so that flipping a glance horizontally gives the glance of the mirrored world.
+    The layout is symmetric, so that flipping an observation horizontally gives that of the mirrored world.
     """
     heights = column_sums[..., GAUGE_COLUMNS]
     heights[..., 1:, :] //= 5  # these bars are about five times as bright as the wheels'
@@ -24,7 +24,7 @@ def layout_gauges(column_sums: np.ndarray) -> np.ndarray:
 
 
 def downsample_frames(frames: np.ndarray) -> np.ndarray:
-    """Convert frames (..., 84, 84) to glances (..., 27, 28): ROAD_ROWS rows of the view, then three gauge rows."""
+    """Convert frames (..., 84, 84) to (..., 27, 28): ROAD_ROWS rows of the view, then three gauge rows."""
     views = cv2.LUT(frames[..., :72, :].reshape(-1, 84), ROAD_CONTRAST)  # the whole batch as one tall image
     roads = cv2.resize(views, (28, len(views) // 3), interpolation=cv2.INTER_AREA)
     gauges = layout_gauges(frames[..., DASHBOARD_TOP:, :].sum(-2, np.uint16))

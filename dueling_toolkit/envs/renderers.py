@@ -60,14 +60,14 @@ class FrameRenderer:
 
 @functools.lru_cache(128)
 def render_road_mask(seed: int) -> np.ndarray:
-    """Return the track's map in glance gray levels, blurred so that one sample approximates a glance cell's mean."""
+    """Return the track's map in ROAD_CONTRAST's levels, blurred so that one sample approximates a cell's mean."""
     blurred = cv2.GaussianBlur(cv2.LUT(sprites.render_track_map(seed), ROAD_CONTRAST), (0, 0), 0.55)
     return cv2.resize(blurred, (MASK_SIZE, MASK_SIZE), interpolation=cv2.INTER_AREA)
 
 
 @functools.cache
 def render_car_masks() -> np.ndarray:
-    """Return (zoom frames, ROAD_ROWS, 28): the glance of the car on grass, which multiplies a road view."""
+    """Return (zoom frames, ROAD_ROWS, 28): the downsampled car on grass, which multiplies a road view."""
     frames = np.full((FPS + 1, 84, 84), sprites.get_rendered_gray(102, 204, 102), np.uint8)
     sprites.overlay_cars(frames, np.arange(FPS + 1))
     return downsample_frames(frames)[:, :ROAD_ROWS].reshape(FPS + 1, -1)
@@ -83,7 +83,7 @@ def get_cell_coordinates() -> torch.Tensor:
 
 
 class DownsampledRenderer:
-    """Glances rendered directly, from the same maps, camera and gauges as FrameRenderer and without its frames.
+    """Downsampled observations, rendered from FrameRenderer's maps, camera and gauges without its frames.
 
     `jitter` shifts each episode's dashboard by up to that many gray levels, as DownsampleObservation does.
     """

@@ -69,7 +69,7 @@ class NextStepAutoreset(gym.vector.VectorWrapper):
 
 
 class DownsampleObservation(gym.vector.VectorWrapper):
-    """Replace each state with the glances of its newest `depth` frames.
+    """Replace each state with its newest `depth` frames, downsampled.
 
     pygame's gray levels differ between processors. `jitter` varies them between training episodes too.
     """
@@ -105,7 +105,7 @@ class DownsampleObservation(gym.vector.VectorWrapper):
 
 
 class MirrorEpisodes(gym.vector.VectorWrapper):
-    """Flip the glances and steering of alternate episodes. Tracks turn mostly left, and this balances the data."""
+    """Flip the states and steering of alternate episodes. Tracks turn mostly left, and this balances the data."""
 
     def __init__(self, envs: gym.vector.VectorEnv, action_permutation: list[int]) -> None:
         super().__init__(envs)

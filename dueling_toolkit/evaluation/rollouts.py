@@ -107,7 +107,7 @@ def get_return_range(rewards: np.ndarray, gamma: float) -> tuple[float, float]:
 
 
 def measure_value_bias(
-    settings: Settings, network: nn.Module, validation: Sequence[Episode], training_rewards: np.ndarray
+    settings: Settings, network: nn.Module, validation: Sequence[Episode], return_range: tuple[float, float]
 ) -> dict[str, float]:
     """Use the validation episodes if they report training's rewards, or else a quarter as many training episodes.
 
@@ -115,10 +115,12 @@ def measure_value_bias(
     """
     episodes = [episode.shaped_episode for episode in validation if episode.shaped_episode]
     episodes = episodes or run_greedy_episodes(settings, network, math.ceil(len(validation) / 4), "train")
-    rewards = np.concatenate([training_rewards, *(episode.rewards for episode in episodes)])
-    minimum, maximum = get_return_range(rewards, settings.gamma)
+    bounds = [
+        *return_range,
+        *get_return_range(np.concatenate([episode.rewards for episode in episodes]), settings.gamma),
+    ]
     for episode in episodes:
-        if not minimum <= episode.values[-1] <= maximum:
+        if not min(bounds) <= episode.values[-1] <= max(bounds):
             final_value = episode.rewards[-1] * min(1 / max(1 - settings.gamma, 1e-9), len(episode.rewards))
             episode.values = np.append(episode.values[:-1], final_value)
     return compute_value_bias(episodes, settings.gamma)

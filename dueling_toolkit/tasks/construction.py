@@ -70,15 +70,12 @@ def make_agent(settings: Settings, agent_class: type[Agent] = Agent) -> Agent:
     if settings.priority or settings.n_steps > 1:
         options: Any = {"n_steps": settings.n_steps, "gamma": settings.gamma, "alpha": settings.priority}
         kwargs["memory"] = functools.partial(PrioritizedMemory, **options)
-        kwargs["gamma"] **= settings.n_steps
     agent = agent_class.__new__(agent_class)
     vars(agent)["settings"] = settings  # before __init__, so that a subclass can read its own settings there
     agent_class.__init__(agent, shape, action_count, **kwargs | settings.get_agent_kwargs())
-    # A subclass can have set its own discount per step, or its own memory.
-    step_gamma = settings.gamma if agent.gamma == kwargs["gamma"] else agent.gamma
-    if isinstance(agent.buffer, PrioritizedMemory):
-        agent.buffer.gamma = step_gamma
-    agent.gamma = step_gamma ** getattr(agent.buffer, "n_steps", 1)
+    if isinstance(agent.buffer, PrioritizedMemory):  # only now, since a subclass can set its own gamma or memory
+        agent.buffer.gamma = agent.gamma
+        agent.gamma **= agent.buffer.n_steps
     return agent
 
 

@@ -120,8 +120,9 @@ class GymTask(Settings):
         names = [list(map(get_name, (task.env_id, *task.env_wrapper))) for task in (self, requested)]
         if names[0] != names[1]:
             raise UsageError(f"it was trained on {' with '.join(names[0])}, not on {' with '.join(names[1])}")
-        kept_kwargs = [item for item in self.env_kwargs if item not in requested.env_kwargs]
-        return dataclasses.replace(self, env_kwargs=(*kept_kwargs, *requested.env_kwargs))  # the later value wins
+        merged = dataclasses.replace(self, env_kwargs=(*self.env_kwargs, *requested.env_kwargs))  # the later value wins
+        is_unchanged = user_envs.parse_env_kwargs(merged.env_kwargs) == user_envs.parse_env_kwargs(self.env_kwargs)
+        return self if is_unchanged else merged
 
     def make_base_env(self, **options: Any) -> gym.Env:
         """Return the user's environment inside the user's wrappers."""
@@ -149,7 +150,7 @@ class GymTask(Settings):
     def adapt_env(self, env: gym.Env, purpose: str) -> gym.Env:
         has_images = adapters.is_image_space(env.observation_space)
         has_limit = any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in adapters.list_wrappers(env))
-        env = adapters.PlainSteps(env, keeps_info=purpose == "score")
+        env = adapters.StepAdapter(env, keeps_info=purpose == "score")
         if not has_limit:
             env = adapters.FallbackTimeLimit(env, IMAGE_FALLBACK_STEPS if has_images else self.fallback_steps)
         env = adapters.adapt_images(env) if has_images else adapters.adapt_vectors(env)

@@ -11,7 +11,7 @@ from dueling_toolkit.envs.downsampling import DOWNSAMPLED_SHAPE, ROAD_ROWS
 
 
 class PooledAffine(Affine):
-    """Apply Affine to a glance that is average-pooled from (27, 28) to (15, 14): the road 2x2, and the gauges 1x2."""
+    """Apply Affine to a state that is average-pooled from (27, 28) to (15, 14): the road 2x2, and the gauges 1x2."""
 
     def __init__(self, mean: Tensor, gain: Tensor) -> None:
         cell_sizes = self.sum_cells(torch.ones(DOWNSAMPLED_SHAPE))
@@ -29,9 +29,9 @@ class PooledAffine(Affine):
 
 
 def make_mlp_trunk(shape: Sequence[int], width: int, layer_norm: bool, standardise: bool, pool: bool) -> nn.Sequential:
-    """Map glances (B, depth, 27, 28) to (B, width). The camera follows the car, so no weights need sharing."""
+    """Map states (B, depth, 27, 28) to (B, width). The camera follows the car, so no weights need sharing."""
     mean, gain = torch.full(DOWNSAMPLED_SHAPE, 0.625), torch.full(DOWNSAMPLED_SHAPE, 2.0)
-    if standardise:  # subtract the glance of a straight road, and scale up the gauges
+    if standardise:  # subtract the observation of a straight road, and scale up the gauges
         from_center = np.abs(np.arange(28) - 13.5)
         mean[:ROAD_ROWS] = torch.tensor(np.interp(from_center, (0.5, 5.5), (0.1, 0.95)))
         mean[ROAD_ROWS] = 0.25  # wheel speeds

@@ -157,7 +157,7 @@ class Settings:
 
     @classmethod
     def expand_aliases(cls, overrides: SettingValues, preset: str | None) -> SettingValues:
-        """Replace any setting that stands for several others."""
+        """Replace any setting that expands to several others."""
         return overrides
 
     @classmethod

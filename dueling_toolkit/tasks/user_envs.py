@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.user_code import import_class, import_source, require_extra
@@ -66,10 +67,17 @@ def normalize_wrappers(references: Any) -> tuple[str, ...]:
     return tuple(text if ":" in text else re.sub(r"\.(?!py$)(\w+)$", r":\1", text) for text in references)
 
 
+def format_literal(key: str, value: Any) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(parse_value(repr(value))) is not type(value):
+        raise UsageError(f"env_kwargs[{key!r}] must be a Python literal, which a run can record, not {value!r:.80}")
+    return repr(value)
+
+
 def normalize_env_kwargs(items: Any) -> tuple[str, ...]:
     """Return a dictionary, or texts KEY=VALUE, as a tuple of such texts."""
     if isinstance(items, Mapping):
-        items = [f"{key}={value!r}" for key, value in items.items()]
+        items = [f"{key}={format_literal(key, value)}" for key, value in items.items()]
     if not isinstance(items, list | tuple) or not all(re.match(r"\w+=", str(item)) for item in items):
         raise UsageError(f"--env-kwargs takes KEY=VALUE, such as is_slippery=False, not {items!r}")
     return tuple(items)
@@ -77,9 +85,11 @@ def normalize_env_kwargs(items: Any) -> tuple[str, ...]:
 
 def parse_value(text: str) -> Any:
     """Read a Python or JSON literal. Any other text is a string, unless it starts as a container does."""
-    for parse in (ast.literal_eval, json.loads):
+    for parse in (ast.literal_eval, json.loads, float):
         with contextlib.suppress(ValueError, SyntaxError):
             return parse(text)
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     if text.startswith(("{", "[", "(")):
         raise UsageError(f"--env-kwargs: {text} is not a Python literal; put the whole KEY=VALUE in double quotes")
     return text

@@ -3,7 +3,6 @@
 import numpy as np
 
 from dueling_toolkit.evaluation.policy import Policy
-from dueling_toolkit.evaluation.rollouts import get_return_range
 from dueling_toolkit.evaluation.scoring import Report, score_episode
 from dueling_toolkit.reporting.tables import choose_score_format
 from dueling_toolkit.training.run import Run
@@ -40,7 +39,7 @@ def compare_with_idle_policy(run: Run, report: Report) -> str:
 def check_q_range(run: Run) -> str:
     """Report a Q of over twice the largest possible return, or as far below the smallest."""
     q = run.log.rows[-1]["predicted_q"] or 0
-    minimum, maximum = get_return_range(run.stored_rewards, run.settings.gamma)
+    minimum, maximum = run.return_range
     margin = maximum if q > 0 and maximum else maximum - minimum
     if not margin or minimum - margin <= q <= maximum + margin:
         return ""

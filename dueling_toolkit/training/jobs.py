@@ -102,7 +102,7 @@ class JobRunner:
             return future.result()
         except concurrent.futures.BrokenExecutor:
             self.close()
-            return "its process died, from a crash or a lack of memory"
+            return "its worker exited unexpectedly, from a crash or a lack of memory"
         finally:
             (directory / STOP_NAME).unlink(missing_ok=True)
 

@@ -32,7 +32,7 @@ def get_limits(settings: Settings) -> list[int]:
 
 
 def find_resume_checkpoint(path: str | Path) -> Path:
-    """Return the named checkpoint. A run's directory, best.pt or other files stand for its last.pt."""
+    """Return the named checkpoint. A run's directory, best.pt or other files resolve to its last.pt."""
     path = Path(path).expanduser()
     if not path.is_file():
         return path if path.suffix in (".pt", ".pth") and not path.is_dir() else path / "last.pt"

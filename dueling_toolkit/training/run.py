@@ -25,7 +25,7 @@ from dueling_toolkit.common.errors import UsageError, prefix_errors
 from dueling_toolkit.common.signals import check_interrupt, defer_interrupts, interrupt_on_signals
 from dueling_toolkit.envs.seeds import get_training_seed
 from dueling_toolkit.envs.wrappers import BackgroundStep
-from dueling_toolkit.evaluation.rollouts import get_scores, measure_value_bias, run_greedy_episodes
+from dueling_toolkit.evaluation.rollouts import get_return_range, get_scores, measure_value_bias, run_greedy_episodes
 from dueling_toolkit.tasks.construction import make_agent
 from dueling_toolkit.tasks.fields import MAX_INTEGER
 from dueling_toolkit.tasks.precedence import get_inactive_settings
@@ -70,13 +70,16 @@ class Run(Progress):
         self.train_frequency = settings.train_frequency
         self.target_network_frequency = settings.target_network_frequency
         self.inactive = get_inactive_settings(settings)
+        if (n_steps := getattr(self.agent.buffer, "n_steps", 1)) != settings.n_steps:
+            reason = "the agent has its own memory"
+            self.inactive["n_steps"] = InactiveSetting(requested=settings.n_steps, effective=n_steps, reason=reason)
         self.writer = CheckpointWriter(self.directory, settings, self.agent)
         self.average = WeightAverage(self.agent.updating_net, settings.weight_average)
         self.schedule = LearningRateSchedule(settings.anneal_fraction)
         self.selector = BestPolicySelector()
         self.updates, self.seconds = 0, 0.0
         self.is_stopped = self.is_target_unchanged = False
-        self.stored_rewards = self.agent.buffer.R1  # kept when the memory is freed
+        self.return_range = (0.0, 0.0)  # the bounds of a return, from the replay memory at the latest validation
         self.previous_limits: list[list[int]] = []
         self.resumed_path = resume_state.path if resume_state else None
         # The replay memory is not saved. A trained agent first fills a tenth of it, with steps that are not counted.
@@ -246,7 +249,7 @@ class Run(Progress):
             )
         memory, alpha = self.agent.buffer, self.settings.priority
         if alpha and self.updates > self.initial_updates and not getattr(memory, "has_td_errors", False):
-            reason = "update_net made no call of buffer.update_priorities, so replay was uniform"
+            reason = "no TD error reached PrioritizedMemory.update_priorities, so replay was uniform"
             self.inactive["priority"] = entry = InactiveSetting(requested=alpha, effective=0.0, reason=reason)
             self.writer.write_config(self.inactive)
             print_status(format_inactive({"priority": entry})[0])
@@ -273,7 +276,8 @@ class Run(Progress):
             self.directory.delete("score.json")  # it described the previous best.pt
             contents = {"validation_score": float(scores.mean()), "to_beat": selector.best_score_threshold}
             self.writer.write_checkpoint("best.pt", network, self.step, **contents)
-        value_bias = measure_value_bias(settings, network, episodes, self.stored_rewards)
+        self.return_range = get_return_range(self.agent.buffer.R1, self.agent.gamma)
+        value_bias = measure_value_bias(settings, network, episodes, self.return_range)
         return {"validation_score": float(scores.mean()), **value_bias}
 
     def add_row(self, validation: MetricsRow) -> None:

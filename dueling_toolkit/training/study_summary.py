@@ -17,7 +17,7 @@ type Scores = Mapping[str, Mapping[int, float]]  # by label and seed
 
 
 def find_confounds(study: Study, scores: Scores) -> dict[str, str]:
-    """Return for each variant how it differs from the others in more, or in less, than its label says."""
+    """Return for each variant the inactive settings that only some have, and the variants with identical weights."""
     inactive, weights, notes = {}, {}, {}
     for label, seeds in scores.items():
         directories = {seed: study.get_run_directory(label, seed) for seed in seeds}
@@ -25,13 +25,17 @@ def find_confounds(study: Study, scores: Scores) -> dict[str, str]:
         inactive[label] = {f"{name} ran as {entry['effective']} ({entry['reason']})" for name, entry in entries}
         weights[label] = {seed: hash_weights(read_checkpoint(path / "last.pt")) for seed, path in directories.items()}
     for label in scores:
-        twins = [other for other in scores if other != label and weights[label].items() & weights[other].items()]
+        identical_labels = [
+            other for other in scores if other != label and weights[label].items() & weights[other].items()
+        ]
         differences = sorted(inactive[label] - set.intersection(*inactive.values()))
-        notes[label] = "; ".join(differences + [f"trained identical weights to {twin}" for twin in twins[:3]])
+        notes[label] = "; ".join(
+            differences + [f"trained identical weights to {other}" for other in identical_labels[:3]]
+        )
     return notes
 
 
-def make_numbers(sample: Sequence[float], first_sample: Sequence[float]) -> dict[str, float]:
+def compute_statistics(sample: Sequence[float], first_sample: Sequence[float]) -> dict[str, float]:
     numbers = {"mean": float(np.mean(sample))}
     numbers |= zip(("ci95_low", "ci95_high"), compute_confidence_interval(sample) or (), strict=False)
     if sample is not first_sample:
@@ -63,7 +67,9 @@ def summarize_study(study: Study, grid_values: Mapping[str, CsvRow]) -> None:
     first_sample, notes = next(iter(samples.values())), find_confounds(study, scores)
     table, rows = [], []
     for label, sample in samples.items():
-        numbers = make_numbers(sample, first_sample) | {f"seed_{seed}": score for seed, score in scores[label].items()}
+        numbers = compute_statistics(sample, first_sample) | {
+            f"seed_{seed}": score for seed, score in scores[label].items()
+        }
         rounded = {name: tables.round_score(number) for name, number in numbers.items()}
         rows.append({"variant": label or "all", **grid_values.get(label, {}), **rounded, "note": notes[label]})
         interval = tables.format_interval(compute_confidence_interval(sample), number_format)

@@ -106,9 +106,9 @@ def check_same_variant(directory: Path, variant: Variant, code: CodeRecord) -> l
         if (name := config.get("settings_class", type(settings).__name__)) != type(settings).__name__:
             raise UsageError(f"it was run with the settings class {name}; choose another output directory")
         saved_values = settings.from_dict(config["settings"]).to_dict()
-        ignored_names = (*MACHINE_SETTINGS, *settings.find_inactive_settings())
+        excluded_names = (*MACHINE_SETTINGS, *settings.find_inactive_settings())
         for name, value in settings.to_dict().items():
-            if name not in ignored_names and saved_values[name] != value:
+            if name not in excluded_names and saved_values[name] != value:
                 difference = f"{format_flag(name)} {saved_values[name]}, not {value}"
                 raise UsageError(f"it was run with {difference}; choose another output directory")
     return find_changed_sources(config, code)

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,9 +78,20 @@ def test_sampling_frequency_is_proportional_to_priority():
 
 def test_get_without_complete_transition_names_n_steps():
     memory = PrioritizedMemory(8, (2,), n_steps=3, gamma=1, alpha=0)
-    memory.add(np.zeros(2), 0, 0.0, np.zeros(2), False, True)
+    memory.add(np.zeros(2), 0, 0.0, np.zeros(2), False)
     with pytest.raises(UsageError, match="lower --n-steps"):
         memory.get(1)
+
+
+@pytest.mark.parametrize(("length", "expected_count"), [(2, 2), (15, 15), (16, 14)])
+def test_truncated_episode_loses_its_end_only_if_that_is_a_small_fraction(length, expected_count):
+    memory = PrioritizedMemory(20, (1,), n_steps=3, gamma=1, alpha=0)
+    for step in range(length):
+        memory.add([step], step, 1.0, [step + 1], False, step == length - 1)
+    batch = memory.get(500)
+    assert set(batch.actions.tolist()) == set(range(expected_count))
+    assert batch.rewards.tolist() == (length - batch.actions).clamp(max=3).tolist()
+    assert not batch.dones.any()
 
 
 def test_get_that_bypasses_sample_indices_is_rejected(monkeypatch):
@@ -103,6 +115,7 @@ def compute_naive_transition(history, n_steps):
             return None
 
 
+@mock.patch("dueling_toolkit.agents.replay.MAX_DROPPED_FRACTION", 99)
 @given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 5), st.integers(0, 9))
 def test_n_step_transitions_equal_naive_list(seed, env_count, n_steps, extra_capacity):
     rng, capacity, log = np.random.default_rng(seed), env_count * n_steps + extra_capacity, []

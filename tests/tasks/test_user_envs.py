@@ -191,10 +191,19 @@ def test_wide_observation_range_is_learned_and_its_statistics_are_saved(register
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("False", False), ("false", False), ("8x8", "8x8"), ("{'a': [1]}", {"a": [1]}), ("2", 2)]
+    ("text", "expected"),
+    [("False", False), ("FALSE", False), ("inf", np.inf), ("8x8", "8x8"), ("{'a': [1]}", {"a": [1]}), ("2", 2)],
 )
 def test_env_kwargs_value_is_a_literal_or_text(text, expected):
     assert user_envs.parse_env_kwargs([f"key={text}"]) == {"key": expected}
+
+
+def test_env_kwargs_from_python_are_literals_or_rejected():
+    settings = GymTask(env_kwargs={"first": np.False_, "second": (1, "a")})
+    assert settings.env_kwargs == ("first=False", "second=(1, 'a')")
+    assert settings.with_environment({"env_kwargs": ["first=false"]}) == settings
+    with pytest.raises(UsageError, match="must be a Python literal"):
+        GymTask(env_kwargs={"level": Path("level.txt")})
 
 
 def test_env_kwargs_reach_gym_make():

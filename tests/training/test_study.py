@@ -91,7 +91,7 @@ def test_study_failed_variant_keeps_summary_of_others(run_study):
 
 
 def test_summary_difference_has_welch_interval():
-    numbers = study_summary.make_numbers([4, 5, 6], [1, 2, 3])  # t is 2.776 for 4 degrees of freedom
+    numbers = study_summary.compute_statistics([4, 5, 6], [1, 2, 3])  # t is 2.776 for 4 degrees of freedom
     expected = [3, 3 - 2.776 * (2 / 3) ** 0.5, 3 + 2.776 * (2 / 3) ** 0.5]
     assert [numbers[f"difference{end}"] for end in ("", "_ci95_low", "_ci95_high")] == pytest.approx(expected, abs=1e-3)
 

@@ -43,7 +43,7 @@ def write_resumed_state(run):
 def test_sweep_crashed_process_fails_only_its_run(tmp_path, capsys):
     runs = {"bad": TwoStepSettings(seed=13), "good 0.5": TwoStepSettings(seed=1)}
     assert run_sweep(write_seed, runs, tmp_path, 1) == ["bad"]
-    assert "FAILED bad: its process died" in capsys.readouterr().err
+    assert "FAILED bad: its worker exited" in capsys.readouterr().err
     assert not (tmp_path / "bad").exists()
     assert (tmp_path / "good 0.5" / "seed.txt").read_text() == "1"
 
