@@ -164,7 +164,7 @@ def test_folded_training_seed_has_32_bits_and_is_not_a_validation_seed(run_seed,
 def test_standardize_equals_hand_calculation():
     layer = Standardize(torch.tensor([[0.0, 100, 50, 0], [1, 300, 50, 0]]))
     expected = torch.tensor([[1.0, 2, 1, 5]]).asinh()
-    torch.testing.assert_close(layer(torch.tensor([[1.0, 400, 100, 5]])), expected)
+    torch.testing.assert_close(layer(torch.tensor([[1.0, 800, 100, 5]])), expected)
 
 
 class WideRangeEnv(PlainEnv):
