@@ -15,7 +15,7 @@ from dueling_carracing import Memory
 from dueling_toolkit.common.csv_files import read_csv
 from dueling_toolkit.evaluation import bare_weights, scoring
 from tests.cli.class_flags import CLASS_FLAGS
-from tests.helpers import ROOT, SCRIPT, format_flags, run_python, start_python
+from tests.helpers import PRETRAINED_POLICY, ROOT, SCRIPT, format_flags, run_python, start_python
 
 SOURCE = SCRIPT.read_text(encoding="utf-8")
 STANDALONE_COPY_LAUNCHER = """
@@ -179,3 +179,17 @@ def test_edited_copy_as_command_takes_effect_in_single_run(run_beside_edited_cop
 def test_edited_copy_as_module_takes_effect_in_training_and_scoring_worker(run_beside_edited_copy, tmp_path):
     assert run_beside_edited_copy("-c", PYTHON_API_PROGRAM).splitlines()[-1] == "[[0.0, 0.0]]"
     assert read_csv(tmp_path / "run" / "metrics.csv")[-1]["edited"] == 1
+
+
+def test_policy_from_script_as_command_reaches_scoring_worker(run_beside_edited_copy, tmp_path):
+    program = """
+def main():
+    policy = __getattr__("load_policy")(sys.argv[1])
+    from dueling_toolkit.common.processes import create_process_pool
+    with create_process_pool(1) as pool:
+        print(pool.submit(getattr, policy, "controls").result().shape)
+
+"""
+    marker = 'if __name__ == "__main__":'
+    (tmp_path / "my_copy.py").write_text(SOURCE.replace(marker, program + marker), encoding="utf-8")
+    assert run_beside_edited_copy("my_copy.py", PRETRAINED_POLICY).strip() == "(5, 3)"

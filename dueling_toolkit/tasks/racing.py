@@ -112,7 +112,7 @@ class Racing(Settings):
         return super().from_dict(values)
 
     def __reduce__(self) -> Any:
-        return type(self).from_dict, (self.to_dict(),)  # carries a named table's rows too
+        return restore_racing, (type(self), self.to_dict())  # carries a named table's rows too
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -266,3 +266,8 @@ class Racing(Settings):
             counts = ", ".join(f"{count} {ending}" for ending, count in ending_counts)
             lines.append(f"  those are the worst 5 of {len(unfinished)}: {counts}")
         return lines
+
+
+def restore_racing(settings_class: type[Racing], values: SettingValues) -> Racing:
+    """A module-level function pickles by reference. cloudpickle would copy the code of a classmethod."""
+    return settings_class.from_dict(values)
