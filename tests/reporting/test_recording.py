@@ -84,7 +84,9 @@ def test_returns_of_terminated_episodes_equal_naive_sums(signals, gamma):
         sum(gamma**delay * reward for delay, reward in enumerate(rewards[start : terminated.index(True, start) + 1]))
         for start in range(len(rewards))
     ]
-    assert compute_observed_returns(np.array(rewards), np.array(terminated), gamma) == pytest.approx(expected, abs=1e-9)
+    is_unreachable = np.logical_and(terminated, [False, *terminated[:-1]])
+    actual = compute_observed_returns(np.array(rewards), np.array(terminated), gamma)
+    np.testing.assert_allclose(actual, np.where(is_unreachable, np.nan, expected), atol=1e-9)
 
 
 def test_return_is_unknown_if_training_states_differ():

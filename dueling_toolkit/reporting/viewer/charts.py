@@ -57,7 +57,8 @@ def compute_step_range(steps: np.ndarray) -> tuple[float, float]:
 
 def compute_advantage_limit(curves: Curves, step: int) -> float:
     is_recent = (curves.steps <= step) & (curves.steps > step - ADVANTAGE_AXIS_STEPS)
-    return compute_ticks(0, curves.advantage_sizes[is_recent].max() or 1, 2)[-1]
+    sizes = curves.advantage_sizes[is_recent]
+    return compute_ticks(0, max(np.percentile(sizes, 75), sizes[-1]) or 1, 2)[-1]
 
 
 def draw_advantages(

@@ -10,7 +10,7 @@ def compute_observed_returns(rewards: np.ndarray, terminated: np.ndarray, gamma:
 
     Q includes the rewards after a truncation. The mean of the last 1 / (1 - gamma) rewards replaces them, since a
     bootstrap would copy Q's error into the return. The return is NaN where that tail's weight exceeds MAX_TAIL_WEIGHT,
-    and from the first reward that is not finite.
+    from the first reward that is not finite, and in a sequence of terminations, whose states training never reaches.
     """
     returns = np.full(len(rewards), np.nan)
     known_count = int(np.isfinite(rewards).cumprod().sum())
@@ -25,4 +25,5 @@ def compute_observed_returns(rewards: np.ndarray, terminated: np.ndarray, gamma:
         tail_weight *= discount
         if tail_weight <= MAX_TAIL_WEIGHT:
             returns[index] = value
+    returns[1:][np.logical_and(terminated[:-1], terminated[1:])] = np.nan  # as while a car drives the wrong way
     return returns
