@@ -98,7 +98,9 @@ class Standardize(nn.Module):
         super().__init__()
         is_binary = ((samples == 0) | (samples == 1)).all(0)
         std, mean = torch.std_mean(samples.double(), 0, correction=0)
-        scale = torch.where(std > 1e-6 * mean.abs(), self.DEVIATIONS * std, mean.abs())  # a constant entry has no deviation
+        scale = torch.where(
+            std > 1e-6 * mean.abs(), self.DEVIATIONS * std, mean.abs()
+        )  # a constant entry has no deviation
         self.register_buffer("mean", torch.where(is_binary, 0, mean).float())
         self.register_buffer("scale", torch.where(is_binary, 1, scale).float())
 

@@ -70,11 +70,13 @@ def run_evaluation(arguments: Arguments) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary_directory:
         finder = SubmissionFinder(Path(temporary_directory), [csv_path] if csv_path else [], arguments.entry)
         submissions = [submission for path in paths for submission in finder.find(path, str(path))]
+        if arguments.entry and all(submission.is_missing for submission in submissions):
+            raise UsageError(f"no submission has a file named {arguments.entry}; check --entry")
         try:
             print_grades(arguments, submissions, grades)
             is_complete = all(map(Path.exists, paths)) and any(grade.report for grade in grades)
         finally:
-            if csv_path and grades:
+            if csv_path and grades and any(map(Path.exists, paths)):
                 write_gradebook(csv_path, [*grades, *make_pending_grades(submissions, grades)], is_complete)
     if failed := [grade for grade in grades if grade.error]:
         remainder = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""

@@ -1,7 +1,8 @@
 """Find the files to grade in directories and zip archives, so that every student gets a row.
 
 Names do not show whether a directory is a group's or one student's. So each entry gets a row, unless its directory
-holds at most one submission; then the other entries are listed in that submission's `skipped_names`.
+holds at most one submission and has that, or code, as its own file.
+The other entries are then listed in that submission's `skipped_names`.
 """
 
 import errno
@@ -132,7 +133,10 @@ class SubmissionFinder:
         files = [row for row in submissions if row.path.parent == directory and not row.path.is_dir()]
         has_entry_file = any(file.is_program for file in files)
         is_run = (directory / "config.json").exists() and any(file.path.name in CHECKPOINT_NAMES for file in files)
-        is_one_student = files and len(found_stems) <= 1 and (is_run or has_entry_file or not is_top_level)
+        has_own_work = not found_stems or any(not file.is_missing or file.name.endswith(".py") for file in files)
+        is_one_student = (
+            files and has_own_work and len(found_stems) <= 1 and (is_run or has_entry_file or not is_top_level)
+        )
         # alice.py beside alice.pt is Alice's. A notebook of another name can be all that another student handed in.
         companions = {file for file in files if file.is_missing and PurePath(file.name).stem in found_stems}
         skipped = {row for row in missing if is_one_student and (has_entry_file or not is_notebook(row))}

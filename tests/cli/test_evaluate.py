@@ -159,7 +159,8 @@ def test_evaluate_incomplete_second_grading_leaves_gradebook_unchanged(grade_sub
     monkeypatch.setattr(bare_weights, "select_pixel_range", Mock(side_effect=KeyboardInterrupt))
     status, _, rows = grade_submissions(*paths)
     assert (status != 0, rows) == (True, expected_rows)
-    assert paths[-1] in Path("grades.new-1.csv").read_text(encoding="utf-8")
+    new_files = [path.read_text(encoding="utf-8") for path in Path().glob("grades.new-*.csv")]
+    assert [paths[-1] in text for text in new_files] == [True] * ("a.pt" in paths)
 
 
 def test_evaluate_csv_of_other_data_is_left_unchanged(run_cli, scored_policies):

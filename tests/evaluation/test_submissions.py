@@ -82,7 +82,7 @@ def test_finder_run_without_best_checkpoint_gets_one_row(find_errors):
 
 
 def test_finder_nested_archives_are_searched(find_errors):
-    files = {"a.zip": make_zip({"lab/w.pt": CHECKPOINT, "notes.txt": ""}), "b.pt": CHECKPOINT}
+    files = {"a.zip": make_zip({"lab/w.pt": CHECKPOINT, "train.py": ""}), "b.pt": CHECKPOINT}
     assert list(find_errors(make_zip(files))) == ["a.zip/lab/w.pt", "b.pt"]
 
 
@@ -130,7 +130,12 @@ def test_finder_groups_of_directories_give_a_row_per_directory(find_errors):
 
 def test_finder_loose_file_above_a_group_hides_none_of_its_students(find_errors):
     names = ["readme.txt", "class/notes.txt", "class/g1/a/w.pt", "class/g1/b/report.pdf"]
-    assert list(find_errors(make_class_zip(names))) == ["class/g1/a/w.pt", "class/g1/b", "readme.txt"]
+    assert list(find_errors(make_class_zip(names))) == [
+        "class/g1/a/w.pt",
+        "class/g1/b",
+        "class/notes.txt",
+        "readme.txt",
+    ]
 
 
 def test_finder_files_without_a_row_are_listed_unless_named_as_the_checkpoint(find_submissions):
@@ -168,7 +173,7 @@ def test_finder_unreadable_member_affects_only_its_row(find_errors, attribute, v
 
 
 def test_finder_entry_selects_each_students_file(find_submissions):
-    names = ["a/agent.py", "a/w.pt", "a/hw.ipynb", "b/src/Agent.py", "b/report.pdf", "c/other.py", "d.pt", "e.rar"]
+    names = ["a/agent.py", "a/w.pt", "a/hw.ipynb", "b/src/Agent.py", "b/train.py", "c/other.py", "d.pt", "e.rar"]
     found = find_submissions(make_class_zip(names), "agent.py")
     assert list(found) == ["a/agent.py", "b/src/Agent.py", "c", "d.pt", "e.rar"]
     assert [name for name, row in found.items() if row.is_program and not row.error] == ["a/agent.py", "b/src/Agent.py"]
@@ -178,3 +183,11 @@ def test_finder_entry_selects_each_students_file(find_submissions):
 def test_finder_without_entry_marks_nothing_in_an_archive_as_a_program(find_submissions):
     found = find_submissions(make_zip({"a.py": "", "b.py": CHECKPOINT, "c/agent.py": ""}))
     assert [row.is_program for row in found.values()] == [False] * 3
+
+
+def test_group_with_one_submission_gives_its_other_students_rows(tmp_path):
+    for name in ("group/ivy/model.pt", "group/jack/report.pdf", "group/kate.pdf", "other/lee.pt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    rows = SubmissionFinder(tmp_path).find(tmp_path, "")
+    assert [Path(row.name).parts[1] for row in rows] == ["ivy", "jack", "kate.pdf", "lee.pt"]
