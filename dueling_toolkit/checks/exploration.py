@@ -131,7 +131,8 @@ def check_schedule(factory: AgentFactory) -> None:
         raise MismatchError("a decay after each of 100 actions", has_decayed.sum(), cause)
     default_decay = factory.get_default("epsilon_decay")
     is_factor = isinstance(default_decay, float) and 0.9 < default_decay < 1
-    rollout = take_actions(factory, 300, epsilon=0.5, epsilon_min=0.5, **{"epsilon_decay": 0.97} if is_factor else {})
+    options: dict[str, Any] = {"epsilon_decay": 0.97} if is_factor else {}
+    rollout = take_actions(factory, 300, epsilon=0.5, epsilon_min=0.5, **options)
     if rollout.epsilons[-1] < min(rollout.epsilons[10], 0.5) and not (is_factor and rollout.non_greedy_rate > 0.25):
         cause = "epsilon is not limited by epsilon_min"
         raise MismatchError("epsilon to stay at epsilon_min = 0.5", f"{rollout.epsilons[-1]:.6g}", cause)

@@ -33,13 +33,14 @@ def add_transitions(memory: Any, transitions: Sequence[Transition], state_format
 def sample_transitions(memory: Any, batch_count: int = BATCH_COUNT) -> list[Transition]:
     """Sample batches, and verify their shapes and that s0 and s1 have one pixel scale."""
     transitions: list[Transition] = []
+    maxima: list[tuple[float, float]] = []  # per row, since an empty slot can hold anything
     for _ in range(batch_count):
         batch = call_form(memory.get, BATCH_SIZE)
         if batch is not None and not isinstance(batch, tuple | list):
             raise UntestableError(f"get returns a {type(batch).__name__}, not the chapter's tuple")
         if len(batch or ()) < 5:
             raise MismatchError("5 values from get", len(batch or ()), "it must return s0, a0, r1, s1 and terminated")
-        columns = [np.atleast_1d(to_array(column)) for column in batch[:5]]
+        columns = [np.atleast_1d(to_array(column)) for column in (batch or ())[:5]]
         s0, actions, rewards, s1, flags = columns
         if {len(column) for column in columns} != {BATCH_SIZE}:
             lengths = [len(column) for column in columns]
@@ -48,11 +49,13 @@ def sample_transitions(memory: Any, batch_count: int = BATCH_COUNT) -> list[Tran
             actual = f"images at the indices {np.flatnonzero(is_image).tolist()}"
             raise MismatchError("(s0, a0, r1, s1, terminated)", actual, "get returns its values in another order")
         numbers, next_numbers = decode_states(s0), decode_states(s1)
-        if min(*numbers, *next_numbers) >= 0 and not np.isclose(s0.max(), s1.max(), rtol=0.02):
-            cause = "only one of s0 and s1 is divided by 255"
-            raise MismatchError("one pixel scale", f"maxima of {s0.max():.3g} and {s1.max():.3g}", cause)
+        rows = zip(s0, s1, np.minimum(numbers, next_numbers), strict=True)
+        maxima += [(float(first.max()), float(second.max())) for first, second, number in rows if number >= 0]
         values = (column.ravel().tolist() for column in (numbers, actions, rewards, next_numbers, flags))
         transitions += map(Transition, *values)
+    if maxima and not any(np.isclose(*pair, rtol=0.02) for pair in maxima):
+        cause = "only one of s0 and s1 is divided by 255"
+        raise MismatchError("one pixel scale", f"the maxima {format_values(maxima[0])}", cause)
     return transitions
 
 
@@ -99,7 +102,7 @@ def check_contents(memory_class: type, state_format: StateFormat, count: int) ->
     if actual == expected:
         return verify_fields(sampled, stored)
     if not actual <= set(range(count)):
-        cause = "get samples empty slots, which add has not written"
+        cause = "get samples empty slots" if count < CAPACITY else "add skips a slot, so its index is off by one"
     elif actual - expected:
         cause = "add does not wrap around to overwrite the oldest transition"
     else:

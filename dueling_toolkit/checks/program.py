@@ -96,7 +96,8 @@ def run_program(path: Path) -> Program:
             if isinstance(agent_class := namespace.get("Agent"), type):
                 recorder.wrap_method(agent_class, "__init__", recorder.record_agent)
             if (pyplot := sys.modules.get("matplotlib.pyplot")) and pyplot.show is not skip_call:
-                patches.enter_context(mock.patch.multiple(pyplot, **dict.fromkeys(SLOW_PLOTTING_FUNCTIONS, skip_call)))
+                for name in SLOW_PLOTTING_FUNCTIONS:
+                    patches.enter_context(mock.patch.object(pyplot, name, skip_call))
                 patches.enter_context(mock.patch.object(pyplot.Figure, "savefig", skip_call))
         if recorder.were_networks_equal:
             recorder.is_conclusive()  # looks for a sync after the last frame

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import random
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -31,6 +32,8 @@ ERROR_CAUSES = {
     "only for scalar outputs": "the loss is not reduced to a scalar",
     "Dimension out of range": "a tensor has lost an axis, such as the batch axis",
     "out of bounds": "an index exceeds its axis: look for a missing % capacity, or an argmax with no axis",
+    "random_ expects 'from'": "get samples from an empty range, so add does not increment count",
+    "high <= 0": "get samples from an empty range, so add does not increment count",
     "values to unpack": "Gymnasium's step returns five values and its reset two",
     "inhomogeneous": "reset returns (state, info), and the pair was used as the state",
     "NoneType": "a method returns None, so a return statement is missing",
@@ -102,11 +105,12 @@ def is_hardware_error(error: BaseException) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    """Return the message for an exception, with the innermost line of the first file outside the checker."""
-    paths = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__))
+    """Return the message for an exception, with its innermost line outside the checker and the libraries."""
+    paths = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)[::-1])
+    paths = (path for path in paths if path.is_absolute())
     libraries = (Path(__file__).parent, Path(contextlib.__file__).parent, Path(torch.__file__).parents[1])
     directory = next((path.parent for path in paths if not any(map(path.is_relative_to, libraries))), None)
-    text = format_exception(error, directory)
+    text = re.sub(r"\(\d+\.py, line", "(line", format_exception(error, directory))  # a notebook cell's file name
     if isinstance(error, NotImplementedError):
         return f"Missing: this part is not written yet. {text}."
     cause = next((cause for fragment, cause in ERROR_CAUSES.items() if fragment in str(error)), None)

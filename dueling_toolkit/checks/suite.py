@@ -22,7 +22,7 @@ from dueling_toolkit.checks.skip_frame import check_skip_frame
 from dueling_toolkit.checks.states import StateFormat
 from dueling_toolkit.common.errors import UsageError
 
-LINE_WIDTH = 100
+LINE_WIDTH = 78
 
 
 def check_agent(agent_class: type, state_format: StateFormat, recorder: LoopRecorder | None = None) -> Iterator[Result]:
@@ -34,10 +34,10 @@ def check_agent(agent_class: type, state_format: StateFormat, recorder: LoopReco
     yield run_check("Agent.epsilon", "section 5.2", exploration.check_schedule, factory)
     if not (recorder and recorder.additions):
         yield run_check("Agent.decay", "section 5.2", exploration.check_decay, factory)
-    yield run_check("Agent.pixel_scale", "section 5.2", weights.check_pixel_scale, factory)
     yield run_check("Agent.double_target", "equation (8.1)", target.check_target, factory, True)
     yield run_check("Agent.dqn_target", "equation (7.7), in section 3", target.check_target, factory, False)
     yield run_check("Agent.target_gradient", "section 3", target.check_target_gradient, factory)
+    yield run_check("Agent.pixel_scale", "section 5.2", weights.check_pixel_scale, factory)
     yield run_check("Agent.optimizer", "section 5.2", weights.check_optimizer, factory)
     yield run_check("Agent.sync", "section 3", weights.check_sync, factory)
     if not (recorder and any(recorder.were_networks_equal[:1])):
@@ -91,11 +91,11 @@ def check_file(path: Path) -> Iterator[Result]:
 
 
 def make_report(results: Iterable[Result]) -> Report:
-    """Report each exception once, in the first check that it ended."""
+    """Report each failure once, in the first check that it affected."""
     first_checks: dict[str, str] = {}
     merged = []
     for result in results:
-        if result.status == "failed" and result.message.startswith(("Expected no exception", "Missing")):
+        if result.status == "failed":
             first_check = first_checks.setdefault(result.message.split(" See ")[0], result.check)
             if first_check != result.check:
                 result = Result(result.check, "untested", f"the error of {first_check} ends it too")

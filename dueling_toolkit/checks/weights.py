@@ -27,7 +27,7 @@ def find_changed_names(network: nn.Module, weights: dict[str, Tensor]) -> list[s
 @torch.no_grad()
 def shift_weights(network: nn.Module) -> None:
     for parameter in network.parameters():
-        parameter += 1
+        parameter.add_(1)
 
 
 def check_optimizer(factory: AgentFactory) -> None:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from tqdm import tqdm
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.common.signals import block_sigint
@@ -89,6 +90,7 @@ def prepare_process(path: Path, working_directory: Path) -> None:
     if path.with_name(f"{SCRIPT_NAME}.py").exists():  # the chapter gives its file the name of our script
         sys.modules.pop(SCRIPT_NAME, None)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its default lock is a named semaphore, which a killed process would leak
 
 
 def run_child(function: FileFunction, path: Path, working_directory: Path, record_path: Path) -> None:

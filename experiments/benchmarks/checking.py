@@ -17,6 +17,7 @@ def measure_checker(context: Context) -> Iterator[CsvRow]:
     with zipfile.ZipFile(directory / "class.zip", "w") as archive:
         for student in range(STUDENT_COUNT):
             archive.write(script, f"student {student}/homework.py")
-    class_flags = [directory / "class.zip", "--entry", "homework.py", "--csv", directory / "checks.csv"]
-    for job, flags in {"check one file": [script], f"check a zip of {STUDENT_COUNT} files": class_flags}.items():
+    class_flags: list[object] = [directory / "class.zip", "--entry", "homework.py", "--csv", directory / "checks.csv"]
+    jobs: dict[str, list[object]] = {"check one file": [script], f"check a zip of {STUDENT_COUNT} files": class_flags}
+    for job, flags in jobs.items():
         yield {"job": job, "seconds": round(time_command([*TRAINER, "--check", *flags]), 1)}

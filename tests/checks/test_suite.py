@@ -45,7 +45,10 @@ def parametrize_bugs(bugs):
     return pytest.mark.parametrize(("check_name", "cause", "edits"), cases)
 
 
-@parametrize_bugs([bug for bug in BUGS if not bug[0].startswith(("Agent", "loop"))] + BUGS[28:70:5])
+@parametrize_bugs(
+    [bug for bug in BUGS if not bug[0].startswith(("Agent", "loop"))]
+    + [bug for bug in BUGS if bug[0].startswith("Agent")][::5]
+)
 def test_check_names_the_bug_in_a_class(check_name, cause, edits):
     assert_diagnosis(dueling_carracing.check(load_class(check_name.split(".")[0], *edits)), check_name, cause)
 

@@ -47,6 +47,7 @@ BUGS = [
     ("DuelingDQN.layers", "detached", "return v +", "return v.detach() +"),
     ("DuelingDQN.parameters", "created in forward", "self.v_head(hidden)", "nn.Linear(128, 1)(hidden)"),
     ("Memory.empty_slots", "empty slots", SIZE, "self.capacity"),
+    ("Memory.empty_slots", "empty slots", SIZE, "self.capacity", "np.zeros((capacity, *state_shape), np.uint8)", "np.random.randint(np.random.randint(99, 256), size=(capacity, *state_shape), dtype=np.uint8)"),
     ("Memory.wrap_around", "beyond min(count", SIZE, "self.count"),
     ("Memory.wrap_around", "% capacity", "self.count % self.capacity", "self.count"),
     ("Memory.wrap_around", "does not wrap", "self.count % self.capacity", "min(self.count, self.capacity - 1)"),
