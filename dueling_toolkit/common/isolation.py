@@ -4,6 +4,8 @@ This contains accidents, not attacks: the file runs with the user's permissions.
 """
 
 import contextlib
+import importlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -95,6 +97,8 @@ def prepare_process(path: Path, working_directory: Path) -> None:
 
 def run_child(function: FileFunction, path: Path, working_directory: Path, record_path: Path) -> None:
     """Append a pickled (is_last, value) to `record_path` for each result, and then one for the error message."""
+    for name in PRELOADED_MODULES:  # Windows has no forkserver, and this is not the file's time
+        importlib.import_module(name)
     prepare_process(path, working_directory)
     with record_path.open("ab", buffering=0) as records:
         message = ""
@@ -112,16 +116,17 @@ class IsolatedProcess:
         self.timeout = timeout
         self.directory = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.record_path = Path(self.directory.name, "records")
-        self.record_path.touch()
         working_directory = path.parent if use_file_directory else Path(tempfile.mkdtemp(dir=self.directory.name))
         context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
         context.set_forkserver_preload(PRELOADED_MODULES)
         self.process = context.Process(target=run_child, args=(function, path, working_directory, self.record_path))
         with block_sigint():  # the process imports modules before prepare_process ignores SIGINT
             self.process.start()
-        self.deadline = time.monotonic() + timeout
+        self.deadline = math.inf
 
     def is_finished(self) -> bool:
+        if self.record_path.exists():  # the process has started its function
+            self.deadline = min(self.deadline, time.monotonic() + self.timeout)
         return not self.process.is_alive() or time.monotonic() > self.deadline
 
     def collect_outcome(self) -> Outcome:
@@ -133,6 +138,7 @@ class IsolatedProcess:
         self.process.kill()
         self.process.join()
         self.process.close()
+        self.record_path.touch()
         results = []
         with self.directory, self.record_path.open("rb") as records:
             with contextlib.suppress(EOFError, pickle.UnpicklingError):  # a killed process writes no last record
