@@ -188,7 +188,7 @@ class LoopRecorder:
             values = inspect.signature(method).bind(memory, *arguments, **options).args[1:6]
             if len(values) < 5:
                 raise UntestableError("Memory.add does not take the chapter's arguments")
-            frame_index, executed_action = len(self.env.actions), str(self.env.actions[-1:])
+            frame_index, executed_action = len(self.env.actions), str(to_array(self.env.actions[-1:]).tolist())
             ending = self.env.ending if frame_index >= self.env.length else ""
             context = (
                 self.episode,

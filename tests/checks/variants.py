@@ -209,6 +209,9 @@ REWRITES = {
         PRINT, "agent.epsilon = max(0.05, agent.epsilon * 0.99)",
     ),
     "a boolean mask and scaled rewards": (TARGET, "0.1 * r1 + self.gamma * future.masked_fill(ended.bool(), 0)"),
+    "a warm-up with the action space's NumPy integers": (
+        "action = agent.take_action(state)", "action = env.action_space.sample() if step < 30 else agent.take_action(state)",
+    ),
     "main, argparse and saving": (
         *IMPORTS,
         GUARD, "def main():\n    argparse.ArgumentParser().parse_args()",
