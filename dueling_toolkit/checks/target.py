@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dueling_toolkit.checks.probes import BATCH_SIZE, AgentFactory, disable_optimizers, replace_forward, update_agent
-from dueling_toolkit.checks.results import MismatchError, UntestableError, format_values
+from dueling_toolkit.checks.results import MismatchError, UntestableError, format_values, require_attributes
 from dueling_toolkit.checks.states import decode_states, to_array
 from dueling_toolkit.checks.target_causes import (
     ACTIONS,
@@ -126,7 +126,13 @@ def verify_prediction(probe: TargetProbe, has_broadcast: bool) -> None:
 
 def check_target(factory: AgentFactory, double_q: bool) -> None:
     is_always_double = double_q and factory.get_default("double_q") is None
-    agent = factory.make_filled_agent(gamma=GAMMA, **({} if is_always_double else {"double_q": double_q}))
+    options: dict[str, Any] = {} if is_always_double else {"double_q": double_q}
+    if factory.get_default("gamma") is not None:  # otherwise update_net may read a global constant
+        options["gamma"] = GAMMA
+    agent = factory.make_filled_agent(**options)
+    if "gamma" not in options:
+        require_attributes(agent, "gamma")
+    gamma = float(options.get("gamma") or agent.gamma)
     with contextlib.ExitStack() as patches:
         probe = TargetProbe(agent, patches)
         probe.select_batch()
@@ -134,14 +140,14 @@ def check_target(factory: AgentFactory, double_q: bool) -> None:
             probe.measure_gradients(MAX_Q)
         verify_prediction(probe, detector.has_broadcast)
         targets = probe.find_targets()
-    causes = find_causes(targets, getattr(agent, "double_q", True) if is_always_double else double_q, GAMMA)
+    causes = find_causes(targets, getattr(agent, "double_q", True) if is_always_double else double_q, gamma)
     if causes == []:
         return
     if detector.has_broadcast:
         causes = [BROADCASTING]
     elif not probe.sampled_states & set(NEXT_STATES):
         causes = causes or ["the target uses the state s, not the next state"]
-    expected = f"the targets {format_values(compute_targets(double_q, GAMMA))} (gamma {GAMMA}, the last two terminal)"
+    expected = f"the targets {format_values(compute_targets(double_q, gamma))} (gamma {gamma}, the last two terminal)"
     cause = ", and ".join(causes or ["the target is not r + gamma * (1 - terminated) * Q(s', a')"])
     raise MismatchError(expected, format_values(targets), cause)
 

@@ -212,6 +212,10 @@ REWRITES = {
     "a warm-up with the action space's NumPy integers": (
         "action = agent.take_action(state)", "action = env.action_space.sample() if step < 30 else agent.take_action(state)",
     ),
+    "gamma as a global constant": (
+        "        gamma=0.95,\n", "", "double_q, gamma", "double_q, GAMMA", "self.gamma * (1", "GAMMA * (1",
+        "\nclass Agent:", "\nGAMMA = 0.97\nclass Agent:",
+    ),
     "main, argparse and saving": (
         *IMPORTS,
         GUARD, "def main():\n    argparse.ArgumentParser().parse_args()",
