@@ -62,6 +62,14 @@ def test_a_mistake_in_an_exercise_is_named(namespace, capsys, index, old, new, c
     assert cause in " ".join(capsys.readouterr().out.split())
 
 
+def test_training_refuses_a_memory_that_inverts_the_termination_flag(namespace):
+    for exercise in list_exercises(True):
+        exec(exercise.replace("s1 / 255, terminated", "s1 / 255, 1 - terminated"), namespace)
+    exec(next(cell for cell in list_code_cells(True) if "def train_agent" in cell), namespace)
+    with pytest.raises(RuntimeError, match="not tested"):
+        namespace["train_agent"](double_q=True)
+
+
 def test_the_setup_cell_unpacks_an_upload_and_installs_only_what_is_missing(tmp_path, monkeypatch):
     def upload_archive():
         project = tmp_path / "source" / "course"
@@ -89,7 +97,8 @@ def count_calls(owner, name):
     method = getattr(owner, name)
     setattr(owner, name, functools.wraps(method)(lambda *arguments: calls.update([name]) or method(*arguments)))
 
-check = lambda part: True  # so that only training and scoring call the methods
+report = check(SkipFrame)
+check = lambda part: report  # so that only training and scoring call the methods
 methods = {"step": SkipFrame, "forward": DuelingDQN, "add": Memory, "get": Memory}
 methods |= {"take_action": ExploringAgent, "compute_target": Agent}
 for name, owner in methods.items():

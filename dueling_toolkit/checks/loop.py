@@ -1,7 +1,8 @@
 """Checks of the main loop, on what the recorder saw."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -109,10 +110,15 @@ def check_episodes(recorder: LoopRecorder) -> None:
         raise MismatchError("one Agent for all episodes", "a new one in the second", cause)
 
 
-def check_termination(recorder: LoopRecorder) -> None:
+def is_flag_set_during_episodes(recorder: LoopRecorder) -> bool:
+    flags = [row.terminated.all() for row in recorder.additions if not row.ending]
+    return bool(flags) and all(flags)
+
+
+def check_termination(recorder: LoopRecorder, is_flag_inverted: bool) -> None:
     list_pairs(recorder)
-    flags = {row.ending: bool(row.terminated[0]) for row in recorder.additions}
-    if all(row.terminated[0] for row in recorder.additions if not row.ending):
+    flags = {row.ending: bool(row.terminated[0]) != is_flag_inverted for row in recorder.additions}
+    if is_flag_set_during_episodes(recorder) and not is_flag_inverted:
         raise MismatchError("terminated=False during an episode", True, "the stored flag is inverted or constant")
     if flags.get("truncated"):
         cause = "a truncation is stored as a termination, but a time limit must still bootstrap"
@@ -166,15 +172,15 @@ def check_epsilon(recorder: LoopRecorder) -> None:
         raise MismatchError("epsilon to fall", actual, "epsilon never decays")
 
 
-def check_loop(program: Program) -> Iterator[Result]:
+def check_loop(program: Program, is_flag_inverted: bool) -> Iterator[Result]:
     yield run_check("loop.run", "section 5.2", check_run, program)
     if not program.recorder.frame_count or not program.recorder.agent:
         return
-    checks = {
+    checks: dict[str, Callable[[LoopRecorder], None]] = {
         "episodes": check_episodes,
         "storing": check_storing,
         "state": check_states,
-        "termination": check_termination,
+        "termination": functools.partial(check_termination, is_flag_inverted=is_flag_inverted),
         "updates": check_updates,
         "sync": check_sync,
         "epsilon": check_epsilon,

@@ -14,7 +14,15 @@ from dueling_toolkit.checks.results import (
     require_attributes,
     run_check,
 )
-from dueling_toolkit.checks.states import ACTION_COUNT, StateFormat, Transition, decode_states, to_array
+from dueling_toolkit.checks.states import (
+    ACTION_COUNT,
+    FIELD_INDICES,
+    StateFormat,
+    Transition,
+    decode_states,
+    find_field_indices,
+    to_array,
+)
 
 CAPACITY, BATCH_SIZE, BATCH_COUNT = 7, 3, 60
 TRANSITIONS = [
@@ -27,7 +35,12 @@ def add_transitions(memory: Any, transitions: Sequence[Transition], state_format
     require_attributes(memory, "add", "get")
     for state, action, reward, next_state, terminated in transitions:
         s0, s1 = state_format.make_state(state), state_format.make_state(next_state)
-        call_form(memory.add, s0, action, reward, s1, terminated)
+        fields = (s0, action, reward, s1, terminated != state_format.is_flag_inverted)
+        call_form(memory.add, *(fields[index] for index in np.argsort(state_format.field_indices)))
+
+
+def find_batch_indices(columns: Sequence[np.ndarray]) -> tuple[int, ...]:
+    return find_field_indices([column.size > BATCH_SIZE * ACTION_COUNT for column in columns])
 
 
 def sample_transitions(memory: Any, batch_count: int = BATCH_COUNT) -> list[Transition]:
@@ -41,13 +54,15 @@ def sample_transitions(memory: Any, batch_count: int = BATCH_COUNT) -> list[Tran
         if len(batch or ()) < 5:
             raise MismatchError("5 values from get", len(batch or ()), "it must return s0, a0, r1, s1 and terminated")
         columns = [np.atleast_1d(to_array(column)) for column in (batch or ())[:5]]
-        s0, actions, rewards, s1, flags = columns
+        s0, actions, rewards, s1, flags = (columns[index] for index in find_batch_indices(columns))
         if {len(column) for column in columns} != {BATCH_SIZE}:
             lengths = [len(column) for column in columns]
             raise MismatchError(f"{BATCH_SIZE} rows from get({BATCH_SIZE})", lengths, "batch_size is not used")
-        if (is_image := [column.size > BATCH_SIZE for column in columns]) != [True, False, False, True, False]:
-            actual = f"images at the indices {np.flatnonzero(is_image).tolist()}"
-            raise MismatchError("(s0, a0, r1, s1, terminated)", actual, "get returns its values in another order")
+        if actions.shape == (BATCH_SIZE, ACTION_COUNT):  # one-hot
+            actions = actions.argmax(1)
+        if [column.size > BATCH_SIZE for column in (s0, actions, rewards, s1, flags)] != [1, 0, 0, 1, 0]:
+            shapes = f"the shapes {[column.shape for column in columns]}"
+            raise MismatchError("(s0, a0, r1, s1, terminated)", shapes, "get returns other values")
         numbers, next_numbers = decode_states(s0), decode_states(s1)
         rows = zip(s0, s1, np.minimum(numbers, next_numbers), strict=True)
         maxima += [(float(first.max()), float(second.max())) for first, second, number in rows if number >= 0]
@@ -70,6 +85,8 @@ def verify_fields(sampled: Sequence[Transition], stored: Sequence[Transition]) -
         raise MismatchError("s0 before s1", "s1 before s0", "s0 and s1 are swapped")
     pairs = [(by_state[row.state], row) for row in sampled if row.state in by_state]
     expected, actual = (np.array(rows, float).reshape(-1, 5).T for rows in zip(*pairs, strict=True))
+    if (actual[4] == 1 - expected[4]).all():  # check_target decides whether update_net expects 1 - terminated
+        actual[4] = expected[4]
     for index, name in ((3, "next state"), (1, "action"), (2, "reward"), (4, "termination flag")):
         is_wrong = ~np.isclose(actual[index], expected[index], atol=2e-3)
         if not is_wrong.any():
@@ -78,7 +95,6 @@ def verify_fields(sampled: Sequence[Transition], stored: Sequence[Transition]) -
             "s1 is a copy of s0": index == 3 and (actual[3] == actual[0]).all(),
             "the actions and the rewards are swapped": index == 1 and np.allclose(actual[2], expected[1]),
             "the rewards are stored with an integer dtype": index == 2 and (actual[2] % 1 == 0).all(),
-            "the flag is inverted": index == 4 and (actual[4] == 1 - expected[4]).all(),
             f"the {name} is never stored": len(set(actual[index])) == 1,
             "the fields are written or sampled at different indices": True,
         }
@@ -112,8 +128,26 @@ def check_contents(memory_class: type, state_format: StateFormat, count: int) ->
     raise MismatchError(f"the transitions {sorted(expected)} {context}", list(dict.fromkeys(labels)), cause)
 
 
+def check_format(memory_class: type, state_format: StateFormat) -> None:
+    """A batch format other than the chapter's is correct if update_net expects it, which Memory alone cannot show."""
+    memory = call_form(memory_class, CAPACITY, state_format.shape)
+    add_transitions(memory, TRANSITIONS[:CAPACITY], state_format)
+    columns = [to_array(column) for column in memory.get(BATCH_SIZE)[:5]]
+    row = sample_transitions(memory, 1)[0]
+    differences = {
+        "another order than (s0, a0, r1, s1, terminated)": find_batch_indices(columns) != FIELD_INDICES,
+        "1 - terminated": row.terminated != TRANSITIONS[row.state].terminated,
+    }
+    for difference, is_match in differences.items():
+        if is_match:
+            raise UntestableError(f"get returns {difference}, which is correct only if update_net expects it")
+
+
 def check_memory(memory_class: type, state_format: StateFormat) -> Iterator[Result]:
     for name, count in {"contents": CAPACITY, "empty_slots": 4, "wrap_around": len(TRANSITIONS)}.items():
         yield (result := run_check(f"Memory.{name}", "section 5.2", check_contents, memory_class, state_format, count))
         if name == "contents" and result.status != "passed":  # the later checks would repeat its cause
             return
+    result = run_check("Memory.format", "section 5.2", check_format, memory_class, state_format)
+    if result.status == "untested":
+        yield result

@@ -21,7 +21,7 @@ from dueling_toolkit.checks.exploration import get_epsilon
 from dueling_toolkit.checks.probes import disable_optimizers, replace_forward, skip_call
 from dueling_toolkit.checks.results import UntestableError
 from dueling_toolkit.checks.scripted_env import ScriptedEnv
-from dueling_toolkit.checks.states import StateFormat, to_array
+from dueling_toolkit.checks.states import ACTION_COUNT, FIELD_INDICES, StateFormat, find_field_indices, to_array
 
 SHORT_EPISODE_FRAMES = 168  # longer than the 50 opening frames that many programs skip
 MAX_OVERRUN_FRAMES = 16  # the chapter's SkipFrame finishes its step after a truncation
@@ -75,6 +75,7 @@ class LoopRecorder:
         self.agent: Any = None
         self.env: Any = None  # the one that stepped last
         self.state_format: StateFormat | None = None
+        self.field_indices: tuple[int, ...] = FIELD_INDICES  # in the arguments of Memory.add
         self.additions: list[Addition] = []
         self.policy_states: list[np.ndarray] = []
         self.recent_actions: collections.deque[Any] = collections.deque(maxlen=2000)
@@ -188,6 +189,8 @@ class LoopRecorder:
             values = inspect.signature(method).bind(memory, *arguments, **options).args[1:6]
             if len(values) < 5:
                 raise UntestableError("Memory.add does not take the chapter's arguments")
+            arrays = [to_array(value).flatten() for value in values]
+            self.field_indices = find_field_indices([array.size > ACTION_COUNT for array in arrays])
             frame_index, executed_action = len(self.env.actions), str(to_array(self.env.actions[-1:]).tolist())
             ending = self.env.ending if frame_index >= self.env.length else ""
             context = (
@@ -199,7 +202,7 @@ class LoopRecorder:
                 epsilon,
                 self.agent_count,
             )
-            self.additions.append(Addition._make([*(to_array(value).flatten() for value in values), *context]))
+            self.additions.append(Addition._make([*(arrays[index] for index in self.field_indices), *context]))
             self.policy_states = []
         elif (self.has_stand_ins or self.step_count > MAX_STORED_STEPS) and "count" in getattr(memory, "__dict__", ()):
             memory.count += 1

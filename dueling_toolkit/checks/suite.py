@@ -10,11 +10,11 @@ import gymnasium as gym
 from torch import nn
 
 from dueling_toolkit.checks import exploration, target, weights
-from dueling_toolkit.checks.loop import check_loop
+from dueling_toolkit.checks.loop import check_loop, is_flag_set_during_episodes
 from dueling_toolkit.checks.memory import check_memory
 from dueling_toolkit.checks.network import check_network
 from dueling_toolkit.checks.probes import AgentFactory
-from dueling_toolkit.checks.program import run_program
+from dueling_toolkit.checks.program import Program, run_program
 from dueling_toolkit.checks.recorder import LoopRecorder
 from dueling_toolkit.checks.results import Report, Result, run_check
 from dueling_toolkit.checks.sandbox import enter_sandbox
@@ -65,6 +65,19 @@ def check_part(name: str, results: Iterable[Result]) -> Iterator[Result]:
     yield from untested if is_decided else [Result(name, "failed", f"Cannot be tested: {untested[0].message}.")]
 
 
+def infer_state_format(program: Program) -> StateFormat:
+    """Return the format in which the loop calls Memory.add, unless the classes show that the loop is wrong."""
+    recorder = program.recorder
+    state_format = recorder.state_format or StateFormat()
+    if recorder.is_complete or recorder.has_stand_ins:  # the classes accepted this argument order
+        state_format = state_format._replace(field_indices=recorder.field_indices)
+    if is_flag_set_during_episodes(recorder):
+        factory = AgentFactory(type(recorder.agent), state_format)
+        result = run_check("Agent.double_target", "equation (8.1)", target.check_target, factory, True)
+        state_format = state_format._replace(is_flag_inverted=result.status != "passed")
+    return state_format
+
+
 def check_source(path: Path) -> Iterator[Result]:
     """Run the file at `path` in this process, and check its classes and its loop."""
     try:
@@ -75,13 +88,14 @@ def check_source(path: Path) -> Iterator[Result]:
     program = run_program(path)
     for import_error in program.import_errors:
         yield Result("file.imports", "untested", str(import_error))
+    state_format = infer_state_format(program)
     parts = PARTS | {"Agent": functools.partial(check_agent, recorder=program.recorder)}
     for name, check_class in parts.items():
         if isinstance(part := program.namespace.get(name), type):
-            yield from check_part(name, check_class(part, program.recorder.state_format or StateFormat()))
+            yield from check_part(name, check_class(part, state_format))
         else:
             yield Result(name, "failed", f"Missing: the file defines no class {name}.")
-    yield from check_loop(program)
+    yield from check_loop(program, state_format.is_flag_inverted)
 
 
 def check_file(path: Path) -> Iterator[Result]:

@@ -8,7 +8,7 @@ import torch
 import dueling_carracing
 from dueling_toolkit.checks.suite import check_source, format_report, make_report
 from tests.checks import student
-from tests.checks.variants import BUGS, DECAY, GUARD, REWRITES, SLOW_BUGS, edit_source
+from tests.checks.variants import BATCH_FORMATS, BUGS, DECAY, GUARD, INVERTED_GET, REWRITES, SLOW_BUGS, edit_source
 
 PART_NAMES = ["SkipFrame", "DuelingDQN", "Memory", "Agent"]
 
@@ -68,6 +68,17 @@ def test_the_bug_in_a_file_is_named(check_edits, check_name, cause, edits):
 def test_a_correct_file_passes_every_check(check_edits, name):
     report = check_edits(*REWRITES[name])
     assert {result.status for result in report.results} == {"passed"}, format_report(name, report)
+
+
+@pytest.mark.parametrize("name", BATCH_FORMATS)
+def test_another_batch_format_passes_if_update_net_expects_it(check_edits, name):
+    report = check_edits(*BATCH_FORMATS[name])
+    assert report.passed, format_report(name, report)
+    assert [result.check for result in report.untested] == ["Memory.format"]
+
+
+def test_an_inverted_flag_from_get_fails_if_update_net_expects_terminated(check_edits):
+    assert_diagnosis(check_edits(*INVERTED_GET), "Agent.double_target", "mask is inverted")
 
 
 def test_each_of_several_bugs_is_named_and_nothing_else(check_edits):

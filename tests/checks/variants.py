@@ -18,6 +18,8 @@ NEW_FROZEN_NET = "self.frozen_net = DuelingDQN(state_shape, action_n)"
 GUARD = 'if __name__ == "__main__":'
 PRINT = "print(episode, score)"
 ZERO_GRAD, STEP = "self.optimizer.zero_grad()", "self.optimizer.step()"
+INVERTED_GET = ("torch.tensor(self.flags[rows])", "1 - torch.tensor(self.flags[rows])")
+INVERTED_ADD = ("following, terminated)", "following, not terminated)")
 
 
 def edit_source(*edits):
@@ -102,6 +104,7 @@ BUGS = [
     ("Agent.pixel_scale", "not divided by 255 on the way from update_net", "[rows]) / 255", "[rows]).float()"),
     ("Agent.pixel_scale", "twice", "self.body(pixels)", "self.body(pixels / 255)"),
     ("loop.termination", "truncation is stored", "following, terminated)", "following, done)"),
+    ("loop.termination", "inverted or constant", *INVERTED_ADD),
     ("loop.termination", "not stored", "following, terminated)", "following, False)"),
     ("loop.termination", "breaks before", ADD, f"if done: break\n            {ADD}"),
     ("loop.state", "stale", "state = following", "pass"),
@@ -143,6 +146,13 @@ class Agent:"""
 SOFT_COPY = "for name, weight in self.frozen_net.state_dict().items(): weight.lerp_(weights[name], 0.005)"
 COUNTED_SYNC = f"{STEP}\n        self.updates += 1\n        if self.updates % 200 == 0: self.sync()"
 IMPORTS = ("import torch\n", "import argparse, collections, copy, random, torch\n")
+
+# Correct files in which only Memory.format is not tested.
+BATCH_FORMATS = {
+    "1 - terminated from get": (*INVERTED_GET, "(1 - ended)", "ended"),
+    "1 - terminated from the loop": (*INVERTED_ADD, "(1 - ended)", "ended"),
+    "both states first": ("return s0, a0, r1, s1,", "return s0, s1, a0, r1,", "s0, a0, r1, s1, ended =", "s0, s1, a0, r1, ended ="),
+}  # fmt: skip
 
 REWRITES = {
     "unchanged": (),
@@ -215,6 +225,13 @@ REWRITES = {
     "gamma as a global constant": (
         "        gamma=0.95,\n", "", "double_q, gamma", "double_q, GAMMA", "self.gamma * (1", "GAMMA * (1",
         "\nclass Agent:", "\nGAMMA = 0.97\nclass Agent:",
+    ),
+    "one-hot actions": (
+        "a0, r1 = torch.tensor(self.actions[rows]),", "a0, r1 = torch.eye(5)[self.actions[rows]],",
+        PREDICTION, "(self.updating_net(s0) * a0).sum(1)",
+    ),
+    "the next state before the reward in add": (
+        "add(self, s0, a0, r1, s1,", "add(self, s0, a0, s1, r1,", "action, reward, following,", "action, following, reward,",
     ),
     "main, argparse and saving": (
         *IMPORTS,
