@@ -70,6 +70,10 @@ def test_training_refuses_a_memory_that_inverts_the_termination_flag(namespace):
         namespace["train_agent"](double_q=True)
 
 
+def test_the_lab_scores_five_episodes():
+    assert any('"final_episodes": 5' in cell for cell in list_code_cells(False))
+
+
 def test_the_setup_cell_unpacks_an_upload_and_installs_only_what_is_missing(tmp_path, monkeypatch):
     def upload_archive():
         project = tmp_path / "source" / "course"
@@ -111,7 +115,7 @@ def test_the_solved_notebook_runs_to_the_end_on_the_students_code(tmp_path, monk
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(NOTEBOOKS.parent))
     text = build_notebook(is_solved=True).replace("STEPS = 150_000", "STEPS = 4096")
-    notebook = nbformat.reads(text.replace(r"\"final_episodes\": 2", r"\"final_episodes\": 1, \"eval_freq\": STEPS"), 4)
+    notebook = nbformat.reads(text.replace(r"\"final_episodes\": 5", r"\"final_episodes\": 1, \"eval_freq\": STEPS"), 4)
     last_run_index = next(index for index, cell in enumerate(notebook.cells) if cell.source.startswith("double ="))
     notebook.cells.insert(last_run_index, nbformat.v4.new_code_cell(COUNT_CALLS))
     notebook.cells.append(nbformat.v4.new_code_cell("assert calls.keys() == methods.keys() and calls['add'] == STEPS"))
