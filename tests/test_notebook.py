@@ -52,6 +52,9 @@ def test_each_exercise_fails_its_check_until_it_is_solved(namespace, capsys):
     [
         (3, "rand(car_count)", "rand()", "one random draw serves the whole batch"),
         (3, ", size=car_count", "", "one random draw serves the whole batch"),
+        (3, "argmax(", "max(", "not its index"),
+        (4, "return rewards", "return rewards[:, None]", "broadcast to (B, B)"),
+        (4, "return rewards", "return self.gamma * self.frozen_net(next_states).max(1) + rewards", "take .values"),
         (4, "if self.double_q", "if not self.double_q", "frozen_net selects"),
     ],
 )

@@ -60,7 +60,7 @@ def take_actions(factory: AgentFactory, count: int, is_constant: bool = False, *
             if not action_space.contains(action):
                 causes = {
                     Tensor: "the action is a tensor, which needs .item()",
-                    float: "the best Q-value (max) is returned, not its index (argmax)",
+                    float | np.floating: "the best Q-value (max) is returned, not its index (argmax)",
                     int | np.integer: "the random action's upper bound is wrong",
                     object: "take_action does not return one integer",
                 }

@@ -143,7 +143,7 @@ def check_updates(recorder: LoopRecorder) -> None:
 def check_sync(recorder: LoopRecorder) -> None:
     were_equal, step_count = recorder.were_networks_equal[1:], recorder.step_count - recorder.first_update_step
     if len(recorder.were_networks_equal) >= MIN_UPDATE_COUNT and all(were_equal):
-        cause = "sync runs at every step (is == 0 missing after %?), or the networks are one object"
+        cause = "sync runs at every step (no == 0 after %, or a constant step counter), or the networks are one object"
         raise MismatchError("frozen_net to lag behind updating_net", "equal networks at every update", cause)
     if recorder.has_synced:
         return

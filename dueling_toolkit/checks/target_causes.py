@@ -47,6 +47,7 @@ FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray, float], np.ndarray]] = {
     "the termination mask is inverted": lambda reward, value, gamma: reward + FLAGS * value,
     "the termination mask also multiplies the reward": lambda reward, value, gamma: ~FLAGS * (reward + value),
     "the termination mask multiplies the reward, not the next value": lambda reward, value, _: ~FLAGS * reward + value,
+    "the termination mask (1 - terminated) has no parentheses": lambda reward, value, gamma: reward + value - FLAGS,
     "the reward is missing": lambda reward, value, gamma: ~FLAGS * value,
     "the reward is subtracted": lambda reward, value, gamma: ~FLAGS * value - reward,
     "the discount gamma also multiplies the reward": lambda reward, value, gamma: gamma * reward + ~FLAGS * value,

@@ -35,6 +35,7 @@ BUGS = [
     ("SkipFrame.reward", "only the last frame's", "gain += reward", "gain = reward"),
     ("SkipFrame.reward", "averaged", "frame, gain,", "frame, gain / self.repeats,"),
     ("SkipFrame.repeat", "range is not skip", "range(self.repeats)", "range(1, self.repeats)"),
+    ("SkipFrame.repeat", "calls itself", "self.env.step(action)", "self.step(action)"),
     ("SkipFrame.ending", "does not break", "if over or late:", "if late:"),
     ("SkipFrame.ending", "swapped, merged", "gain, over, late,", "gain, over or late, late,"),
     ("DuelingDQN.sum", "batch axis 0", "a.mean(1,", "a.mean(0,"),
@@ -55,6 +56,7 @@ BUGS = [
     ("Memory.wrap_around", "does not wrap", "self.count % self.capacity", "min(self.count, self.capacity - 1)"),
     ("Memory.contents", "does not sample from all", SIZE, f"{SIZE} - 1"),
     ("Memory.contents", "integer dtype", "rewards = np.zeros(capacity, np.float32)", "rewards = np.zeros(capacity, int)"),
+    ("Memory.contents", "resets it to 0", "self.count += 1", "self.count = (self.count + 1) % self.capacity"),
     ("Memory.contents", "copy of s0", "= s0, s1", "= s0, s0"),
     ("Memory.contents", "swapped", "= s0, s1", "= s1, s0"),
     ("Memory.contents", "cannot hold the pixels", "= s0, s1", "= s0 / 255, s1 / 255"),
@@ -77,6 +79,7 @@ BUGS = [
     ("Agent.double_target", "broadcasting", "[rows, a0]", "[:, a0]"),
     ("Agent.double_target", "not indexed by the stored action", "[rows, a0]", ".amax(1)"),
     ("Agent.double_target", "signed difference", LOSS, "(q - y).mean()"),
+    ("Agent.double_target", "no parentheses", TARGET, "r1 + self.gamma * future * 1 - ended"),
     ("Agent.target_gradient", "flow through the target", "torch.no_grad()", "torch.enable_grad()"),
     ("Agent.optimizer", "zero_grad() is not called", ZERO_GRAD, "pass"),
     ("Agent.optimizer", "step() is not called", STEP, "pass"),
@@ -117,6 +120,8 @@ BUGS = [
     ("loop.episodes", "inside the episode loop", "score, done = 0, False", "score, done, agent = 0, False, Agent((4, 84, 84), 5)"),
     ("loop.epsilon", "reset at the start", "score, done = 0, False", "score, done, agent.epsilon = 0, False, 1.0"),
     ("loop.sync", "at every step", "step % 300 == 0", "step % 300"),
+    ("loop.sync", "constant step counter", "step += 1", "pass", "step > 32", "agent.buffer.count > 32"),
+    ("loop.run", "continuous=False", ", continuous=False", ""),
     ("loop.run", "five values", "terminated, truncated, _ = env.step", "terminated, truncated = env.step"),
 ]  # fmt: skip
 
