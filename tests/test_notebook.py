@@ -52,6 +52,9 @@ def test_each_exercise_fails_its_check_until_it_is_solved(namespace, capsys):
     [
         (3, "rand(car_count)", "rand()", "one random draw serves the whole batch"),
         (3, ", size=car_count", "", "one random draw serves the whole batch"),
+        (3, "argmax(", "max(", "not its index"),
+        (4, "return rewards", "return rewards[:, None]", "broadcast to (B, B)"),
+        (4, "return rewards", "return self.gamma * self.frozen_net(next_states).max(1) + rewards", "take .values"),
         (4, "if self.double_q", "if not self.double_q", "frozen_net selects"),
     ],
 )
@@ -60,6 +63,18 @@ def test_a_mistake_in_an_exercise_is_named(namespace, capsys, index, old, new, c
     exec(exercises[3].removesuffix("check(ExploringAgent)"), namespace)
     exec(exercises[index].replace(old, new), namespace)
     assert cause in " ".join(capsys.readouterr().out.split())
+
+
+def test_training_refuses_a_memory_that_inverts_the_termination_flag(namespace):
+    for exercise in list_exercises(True):
+        exec(exercise.replace("s1 / 255, terminated", "s1 / 255, 1 - terminated"), namespace)
+    exec(next(cell for cell in list_code_cells(True) if "def train_agent" in cell), namespace)
+    with pytest.raises(RuntimeError, match="not tested"):
+        namespace["train_agent"](double_q=True)
+
+
+def test_the_lab_scores_five_episodes():
+    assert any('"final_episodes": 5' in cell for cell in list_code_cells(False))
 
 
 def test_the_setup_cell_unpacks_an_upload_and_installs_only_what_is_missing(tmp_path, monkeypatch):
@@ -89,7 +104,8 @@ def count_calls(owner, name):
     method = getattr(owner, name)
     setattr(owner, name, functools.wraps(method)(lambda *arguments: calls.update([name]) or method(*arguments)))
 
-check = lambda part: True  # so that only training and scoring call the methods
+report = check(SkipFrame)
+check = lambda part: report  # so that only training and scoring call the methods
 methods = {"step": SkipFrame, "forward": DuelingDQN, "add": Memory, "get": Memory}
 methods |= {"take_action": ExploringAgent, "compute_target": Agent}
 for name, owner in methods.items():
@@ -102,7 +118,7 @@ def test_the_solved_notebook_runs_to_the_end_on_the_students_code(tmp_path, monk
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(NOTEBOOKS.parent))
     text = build_notebook(is_solved=True).replace("STEPS = 150_000", "STEPS = 4096")
-    notebook = nbformat.reads(text.replace(r"\"final_episodes\": 2", r"\"final_episodes\": 1, \"eval_freq\": STEPS"), 4)
+    notebook = nbformat.reads(text.replace(r"\"final_episodes\": 5", r"\"final_episodes\": 1, \"eval_freq\": STEPS"), 4)
     last_run_index = next(index for index, cell in enumerate(notebook.cells) if cell.source.startswith("double ="))
     notebook.cells.insert(last_run_index, nbformat.v4.new_code_cell(COUNT_CALLS))
     notebook.cells.append(nbformat.v4.new_code_cell("assert calls.keys() == methods.keys() and calls['add'] == STEPS"))

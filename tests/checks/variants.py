@@ -18,6 +18,8 @@ NEW_FROZEN_NET = "self.frozen_net = DuelingDQN(state_shape, action_n)"
 GUARD = 'if __name__ == "__main__":'
 PRINT = "print(episode, score)"
 ZERO_GRAD, STEP = "self.optimizer.zero_grad()", "self.optimizer.step()"
+INVERTED_GET = ("torch.tensor(self.flags[rows])", "1 - torch.tensor(self.flags[rows])")
+INVERTED_ADD = ("following, terminated)", "following, not terminated)")
 
 
 def edit_source(*edits):
@@ -33,6 +35,7 @@ BUGS = [
     ("SkipFrame.reward", "only the last frame's", "gain += reward", "gain = reward"),
     ("SkipFrame.reward", "averaged", "frame, gain,", "frame, gain / self.repeats,"),
     ("SkipFrame.repeat", "range is not skip", "range(self.repeats)", "range(1, self.repeats)"),
+    ("SkipFrame.repeat", "calls itself", "self.env.step(action)", "self.step(action)"),
     ("SkipFrame.ending", "does not break", "if over or late:", "if late:"),
     ("SkipFrame.ending", "swapped, merged", "gain, over, late,", "gain, over or late, late,"),
     ("DuelingDQN.sum", "batch axis 0", "a.mean(1,", "a.mean(0,"),
@@ -53,6 +56,7 @@ BUGS = [
     ("Memory.wrap_around", "does not wrap", "self.count % self.capacity", "min(self.count, self.capacity - 1)"),
     ("Memory.contents", "does not sample from all", SIZE, f"{SIZE} - 1"),
     ("Memory.contents", "integer dtype", "rewards = np.zeros(capacity, np.float32)", "rewards = np.zeros(capacity, int)"),
+    ("Memory.contents", "resets it to 0", "self.count += 1", "self.count = (self.count + 1) % self.capacity"),
     ("Memory.contents", "copy of s0", "= s0, s1", "= s0, s0"),
     ("Memory.contents", "swapped", "= s0, s1", "= s1, s0"),
     ("Memory.contents", "cannot hold the pixels", "= s0, s1", "= s0 / 255, s1 / 255"),
@@ -75,6 +79,7 @@ BUGS = [
     ("Agent.double_target", "broadcasting", "[rows, a0]", "[:, a0]"),
     ("Agent.double_target", "not indexed by the stored action", "[rows, a0]", ".amax(1)"),
     ("Agent.double_target", "signed difference", LOSS, "(q - y).mean()"),
+    ("Agent.double_target", "no parentheses", TARGET, "r1 + self.gamma * future * 1 - ended"),
     ("Agent.target_gradient", "flow through the target", "torch.no_grad()", "torch.enable_grad()"),
     ("Agent.optimizer", "zero_grad() is not called", ZERO_GRAD, "pass"),
     ("Agent.optimizer", "step() is not called", STEP, "pass"),
@@ -102,6 +107,7 @@ BUGS = [
     ("Agent.pixel_scale", "not divided by 255 on the way from update_net", "[rows]) / 255", "[rows]).float()"),
     ("Agent.pixel_scale", "twice", "self.body(pixels)", "self.body(pixels / 255)"),
     ("loop.termination", "truncation is stored", "following, terminated)", "following, done)"),
+    ("loop.termination", "inverted or constant", *INVERTED_ADD),
     ("loop.termination", "not stored", "following, terminated)", "following, False)"),
     ("loop.termination", "breaks before", ADD, f"if done: break\n            {ADD}"),
     ("loop.state", "stale", "state = following", "pass"),
@@ -114,6 +120,8 @@ BUGS = [
     ("loop.episodes", "inside the episode loop", "score, done = 0, False", "score, done, agent = 0, False, Agent((4, 84, 84), 5)"),
     ("loop.epsilon", "reset at the start", "score, done = 0, False", "score, done, agent.epsilon = 0, False, 1.0"),
     ("loop.sync", "at every step", "step % 300 == 0", "step % 300"),
+    ("loop.sync", "constant step counter", "step += 1", "pass", "step > 32", "agent.buffer.count > 32"),
+    ("loop.run", "continuous=False", ", continuous=False", ""),
     ("loop.run", "five values", "terminated, truncated, _ = env.step", "terminated, truncated = env.step"),
 ]  # fmt: skip
 
@@ -143,6 +151,13 @@ class Agent:"""
 SOFT_COPY = "for name, weight in self.frozen_net.state_dict().items(): weight.lerp_(weights[name], 0.005)"
 COUNTED_SYNC = f"{STEP}\n        self.updates += 1\n        if self.updates % 200 == 0: self.sync()"
 IMPORTS = ("import torch\n", "import argparse, collections, copy, random, torch\n")
+
+# Correct files in which only Memory.format is not tested.
+BATCH_FORMATS = {
+    "1 - terminated from get": (*INVERTED_GET, "(1 - ended)", "ended"),
+    "1 - terminated from the loop": (*INVERTED_ADD, "(1 - ended)", "ended"),
+    "both states first": ("return s0, a0, r1, s1,", "return s0, s1, a0, r1,", "s0, a0, r1, s1, ended =", "s0, s1, a0, r1, ended ="),
+}  # fmt: skip
 
 REWRITES = {
     "unchanged": (),
@@ -209,6 +224,20 @@ REWRITES = {
         PRINT, "agent.epsilon = max(0.05, agent.epsilon * 0.99)",
     ),
     "a boolean mask and scaled rewards": (TARGET, "0.1 * r1 + self.gamma * future.masked_fill(ended.bool(), 0)"),
+    "a warm-up with the action space's NumPy integers": (
+        "action = agent.take_action(state)", "action = env.action_space.sample() if step < 30 else agent.take_action(state)",
+    ),
+    "gamma as a global constant": (
+        "        gamma=0.95,\n", "", "double_q, gamma", "double_q, GAMMA", "self.gamma * (1", "GAMMA * (1",
+        "\nclass Agent:", "\nGAMMA = 0.97\nclass Agent:",
+    ),
+    "one-hot actions": (
+        "a0, r1 = torch.tensor(self.actions[rows]),", "a0, r1 = torch.eye(5)[self.actions[rows]],",
+        PREDICTION, "(self.updating_net(s0) * a0).sum(1)",
+    ),
+    "the next state before the reward in add": (
+        "add(self, s0, a0, r1, s1,", "add(self, s0, a0, s1, r1,", "action, reward, following,", "action, following, reward,",
+    ),
     "main, argparse and saving": (
         *IMPORTS,
         GUARD, "def main():\n    argparse.ArgumentParser().parse_args()",
