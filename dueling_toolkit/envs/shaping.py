@@ -20,6 +20,7 @@ class ShapingSettings(NamedTuple):
     grass_penalty: float
     edge_penalty: float
     slide_penalty: float
+    stall_penalty: float
     miss_penalty: float
     stall_steps: int
     spin_ends: bool
@@ -54,6 +55,7 @@ class RewardShaping(gym.vector.VectorWrapper):
         cost = settings.grass_penalty * info["wheels_on_grass"]
         cost += settings.edge_penalty * np.clip(info["lateral_offset"] - 6.5, 0, 2)  # the road's half-width is 6.67
         cost += settings.slide_penalty * np.maximum(info["lateral_speed"] - 5, 0)
+        cost += settings.stall_penalty * (info["speed"] < 2)
         new_misses = np.maximum(info["misses"] - self.misses, 0)
         return settings.reward_scale * (rewards - cost * settings.frame_skip / 4 - settings.miss_penalty * new_misses)
 

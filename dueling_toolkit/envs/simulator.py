@@ -58,6 +58,7 @@ class QuickCarRacing(gym.vector.VectorEnv):
         track_count: int = 0,
         glances: int = 0,
         brightness_jitter: int = 0,
+        start_spread: float = 1.0,
         **unsupported_options: Any,
     ) -> None:
         """Create the simulator.
@@ -68,6 +69,7 @@ class QuickCarRacing(gym.vector.VectorEnv):
             track_count: if positive, every episode is on one of this many tracks, and `track_frames` is ignored.
             glances: if positive, a state is this many directly rendered glances instead of four frames.
             brightness_jitter: with `glances`, the largest shift of an episode's dashboard, in gray levels.
+            start_spread: a factor on a random start's largest offset, 6 units, and heading error, 1 radian.
         """
         if continuous or unsupported_options:
             name = min(unsupported_options, default="continuous=True")
@@ -78,6 +80,7 @@ class QuickCarRacing(gym.vector.VectorEnv):
         self.max_frames = get_max_frames(max_episode_steps, frame_skip)
         self.controls, self.frame_skip, self.render_mode = resolve_action_table(actions), frame_skip, render_mode
         self.random_starts, self.track_frames, self.track_count = random_starts, track_frames, track_count
+        self.start_spread = start_spread
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = self.metadata | {"render_fps": FPS / frame_skip, "autoreset_mode": self.autoreset_mode}
         slot_count = track_count or count
@@ -141,7 +144,7 @@ class QuickCarRacing(gym.vector.VectorEnv):
             start_tile, lateral_offset, heading_error = 0, 0.0, 0.0
             if self.np_random.random() < self.random_starts:
                 start_tile = int(self.np_random.integers(len(track.centers)))
-                lateral_offset, heading_error = self.np_random.uniform((-6, -1), (6, 1))
+                lateral_offset, heading_error = self.start_spread * self.np_random.uniform((-6, -1), (6, 1))
             self.cars.reset_car(car, track, start_tile, lateral_offset, heading_error)
         self.episode_frames[indices] = self.scores[indices] = self.ended[indices] = 0
         self.was_reset[indices] = True

@@ -33,6 +33,7 @@ def compute_telemetry(
         "misses": np.bincount(gap_cars[is_passed], minlength=len(cars)),  # runs of unvisited tiles behind the car
         "lateral_offset": abs(track_offset.real),
         "heading_cosine": (heading * to_track_frame).real,
+        "speed": abs(velocity),
         "lateral_speed": abs((velocity / heading).real),
         "wheels_on_grass": 4 - on_road.sum(0),
     }

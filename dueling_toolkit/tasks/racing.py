@@ -27,7 +27,7 @@ from dueling_toolkit.tasks.settings import EpisodeResult, IdleAction, Settings
 from dueling_toolkit.tasks.user_envs import normalize_env_kwargs, parse_env_kwargs
 
 FRAMES_PER_TRAINING_TRACK = 8000  # with training_tracks=0. Generating a track costs as much as several laps
-VALUES_WITHOUT_SIMULATOR = {"direct_glance": False, "random_starts": 0.0, "training_tracks": 0}
+VALUES_WITHOUT_SIMULATOR = {"direct_glance": False, "random_starts": 0.0, "start_spread": 1.0, "training_tracks": 0}
 ENV_OPTIONS = {"domain_randomize", "lap_complete_percent"}
 LAP_FINISHED = "lap finished"
 ENDINGS = {True: LAP_FINISHED, False: "left the playfield", None: "out of time"}  # by info["lap_finished"]
@@ -82,12 +82,14 @@ class Racing(Settings):
     brightness_jitter: int = define_setting(3, "largest shift of a training episode's dashboard, in gray levels", 0, 50)
     training_tracks: int = define_setting(128, "tracks to train on; 0 keeps generating new ones", 0, 1024)
     random_starts: float = define_setting(0.4, "fraction of training episodes with a random start pose", 0, 1)
+    start_spread: float = define_setting(1.4, "factor on the offset and heading error of a random start", 0, 2)
     gas_bias: float = define_setting(3.0, "exploration weight of straight gas, relative to other actions", 1e-9)
     reward_scale: float = define_setting(0.1, "factor on training rewards", 1e-6, 1000)
     smooth_progress: bool = define_setting(True, "in training, reward distance along the track instead of new tiles")
     grass_penalty: float = define_setting(0.0, "training penalty per wheel on grass, per four frames")
     edge_penalty: float = define_setting(1.0, "training penalty per unit past the road's edge, per four frames")
     slide_penalty: float = define_setting(2.0, "training penalty per unit of lateral speed above 5, per four frames")
+    stall_penalty: float = define_setting(2.0, "training penalty at a speed under 2, per four frames")
     miss_penalty: float = define_setting(60.0, "training penalty per sequence of missed tiles")
     stall_steps: int = define_setting(20, "no-progress timeout of a training episode, in steps; 0 disables it")
     spin_ends: bool = define_setting(True, "terminate a training episode when the car faces backwards")
@@ -194,6 +196,7 @@ class Racing(Settings):
                 track_count=self.training_tracks if is_training else 0,
                 glances=self.glances if is_direct else 0,
                 brightness_jitter=jitter,
+                start_spread=self.start_spread,
             )
         shaping = ShapingSettings(*(getattr(self, name) for name in ShapingSettings._fields))
         envs = RewardShaping(envs, shaping if is_training else shaping._replace(stall_steps=0), not is_training)

@@ -14,6 +14,7 @@ NO_SHAPING: SettingValues = {
     "edge_penalty": 0.0,
     "miss_penalty": 0.0,
     "slide_penalty": 0.0,
+    "stall_penalty": 0.0,
 }
 # What runs in place of the settings that need `glance`.
 FULL_FRAME_VALUES: SettingValues = {
@@ -55,6 +56,7 @@ COURSE: SettingValues = {
     "spin_ends": False,
     "endless": False,
     "random_starts": 0.0,
+    "start_spread": 1.0,
 }
 TEXTBOOK: SettingValues = {
     "total_steps": 150_000,
@@ -76,6 +78,8 @@ TEXTBOOK: SettingValues = {
     "layer_norm": False,
     "training_tracks": 64,
     "random_starts": 0.8,
+    "start_spread": 1.0,
+    "stall_penalty": 0.0,
 }
 CONV: SettingValues = {
     **FULL_FRAME_VALUES,

@@ -269,3 +269,18 @@ def test_env_kwargs_reach_carracing_and_its_report():
     policy = load_policy(RELEASED_POLICY, env_kwargs=["domain_randomize=True"])
     assert policy.settings.make_env("score").unwrapped.domain_randomize
     assert policy.conditions == {"env_kwargs": "domain_randomize=True"}
+
+
+@cover_settings("stall_penalty")
+def test_stall_penalty_applies_only_at_low_speed():
+    plain, penalized = (collect_transitions((0,) * 2 + (3,) * 8, stall_penalty=value).rewards for value in (0, 2))
+    assert (plain - penalized)[[0, 1, -1], 0] == pytest.approx([2, 2, 0])
+
+
+@cover_settings("start_spread")
+@pytest.mark.parametrize("spread", [0.5, 1.4])
+def test_start_spread_scales_largest_heading_error(spread):
+    envs = make_settings(random_starts=1, start_spread=spread, training_tracks=1).make_envs("train", 64)
+    envs.reset(seed=0)
+    errors = np.arccos(envs.unwrapped.cars.get_telemetry()["heading_cosine"])
+    assert 0.9 * spread < errors.max() <= spread

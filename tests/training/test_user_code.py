@@ -150,7 +150,7 @@ def test_mean_advantage_over_batch_axis_is_rejected_at_start(tmp_path, monkeypat
 
 
 def test_diverged_q_does_not_inflate_actual_return(tmp_path):
-    run = Run(Racing(eval_episodes=1, frame_skip=16), tmp_path)
+    run = Run(Racing(eval_episodes=1, frame_skip=16, stall_penalty=0), tmp_path)
     for stream, bias in (
         (run.average.network.value_stream, [1300]),
         (run.average.network.advantage_stream, [9, 0, 0, 0, 0]),
