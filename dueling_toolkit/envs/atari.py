@@ -1,18 +1,27 @@
 """Atari environments with the preprocessing of Wang et al. (2016)."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from dueling_toolkit.common.errors import UsageError
-from dueling_toolkit.common.system import CORE_COUNT
 from dueling_toolkit.common.user_code import require_extra
 from dueling_toolkit.envs.wrappers import ResetResult, StepResult, get_reset_mask
 
 EVALUATION_EPSILON = 0.001  # as in the paper. It also ends the infinite loops of a greedy policy
-STACK_DEPTH = 4
+
+
+class GameOptions(NamedTuple):
+    """The defaults are the paper's."""
+
+    frame_size: int = 84
+    frame_stack: int = 4
+    all_actions: bool = False
+
+
+PAPER_OPTIONS = GameOptions()
 
 
 def normalize_game_name(name: str) -> str:
@@ -33,13 +42,15 @@ def find_game(name: str) -> str:
     return games[key]
 
 
-def make_game(game: str) -> gym.Env:
+def make_game(game: str, options: GameOptions = PAPER_OPTIONS) -> gym.Env:
     """Return whole games of at most 30 minutes, with up to 30 initial no-ops and no sticky actions."""
-    options: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
-    env = gym.make(f"ALE/{find_game(game)}-v5", obs_type="grayscale", render_mode="rgb_array", **options)
+    rules: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
+    rules["full_action_space"] = options.all_actions
+    env = gym.make(f"ALE/{find_game(game)}-v5", obs_type="grayscale", render_mode="rgb_array", **rules)
     if env.get_wrapper_attr("get_action_meanings")()[0] != "NOOP":
         raise UsageError(f"{game} has no no-op action, which the paper's random starts need")
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env, noop_max=30), STACK_DEPTH)
+    env = gym.wrappers.AtariPreprocessing(env, noop_max=30, screen_size=options.frame_size)
+    return gym.wrappers.FrameStackObservation(env, options.frame_stack)
 
 
 class EpsilonRandomAction(gym.ActionWrapper):
@@ -51,20 +62,29 @@ class EpsilonRandomAction(gym.ActionWrapper):
 class AtariVectorWrapper(gym.vector.VectorWrapper):
     """The games of `make_game` on ALE's own vector environment, with seeds of any size and EVALUATION_EPSILON."""
 
-    def __init__(self, game: str, count: int) -> None:
+    def __init__(self, game: str, count: int, options: GameOptions, thread_count: int) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
-        rom, thread_count = gym.spec(f"ALE/{game}-v5").kwargs["game"], min(count, CORE_COUNT)
-        # By default ALE presses FIRE after a reset, which the paper does not, and clips the rewards that are logged.
-        envs = AtariVectorEnv(rom, count, num_threads=thread_count, use_fire_reset=False, reward_clipping=False)
+        envs = AtariVectorEnv(
+            gym.spec(f"ALE/{game}-v5").kwargs["game"],
+            count,
+            num_threads=min(count, thread_count),
+            img_height=options.frame_size,
+            img_width=options.frame_size,
+            stack_num=options.frame_stack,
+            full_action_space=options.all_actions,
+            use_fire_reset=False,  # the paper does not press FIRE after a reset
+            reward_clipping=False,  # the log has unclipped returns
+        )
         super().__init__(envs)
         self.episode_steps = np.zeros(count, int)  # -1 if the next step autoresets
         self.rng = np.random.default_rng()
 
     def pad_states(self, states: np.ndarray) -> np.ndarray:
         """Replace the black frames before a game's first one with copies of it, as FrameStackObservation does."""
-        for index in np.flatnonzero((self.episode_steps >= 0) & (self.episode_steps < STACK_DEPTH - 1)):
-            first_frame = STACK_DEPTH - 1 - self.episode_steps[index]
+        newest = states.shape[1] - 1
+        for index in np.flatnonzero((self.episode_steps >= 0) & (self.episode_steps < newest)):
+            first_frame = newest - self.episode_steps[index]
             states[index, :first_frame] = states[index, first_frame]
         return states
 

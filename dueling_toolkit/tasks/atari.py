@@ -1,6 +1,7 @@
 """The Atari task, with the agents of Wang et al. (2016)."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dueling_toolkit.agents.networks import Float32Linear, get_streams
+from dueling_toolkit.agents.networks import Float32Linear, get_streams, make_dense_layers
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.system import DEFAULT_CORE_COUNT
-from dueling_toolkit.envs.atari import AtariVectorWrapper, EpisodicLife, EpsilonRandomAction, find_game, make_game
+from dueling_toolkit.envs.atari import (
+    AtariVectorWrapper,
+    EpisodicLife,
+    EpsilonRandomAction,
+    GameOptions,
+    find_game,
+    make_game,
+)
 from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
 from dueling_toolkit.envs.wrappers import NextStepAutoreset
 from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
@@ -50,15 +58,21 @@ PAPER_PRESET: SettingValues = {
     "hide_score": False,
     "layer_norm": False,
     "priority": 0.0,
+    "frame_size": 84,
+    "frame_stack": 4,
+    "small_network": False,
+    "threads": DEFAULT_CORE_COUNT,
 }
+PAPER_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
+SMALL_CONVOLUTIONS = ((16, 4, 2), (32, 4, 2), (16, 3, 2))
 SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
 
 
 @functools.cache
-def compute_background(game: str) -> Tensor:
-    """Return (84, 84), from 0 to 1: each pixel's median over the first 200 steps of random play."""
+def compute_background(game: str, options: GameOptions) -> Tensor:
+    """Return a frame from 0 to 1: each pixel's median over the first 200 steps of random play."""
     rng = np.random.default_rng(0)
-    env: Any = make_game(game)
+    env: Any = make_game(game, options)
     with env:
         frames, is_over = [env.reset(seed=FIRST_TRAINING_SEED - 1)[0][-1]], False
         while len(frames) < 200 and not is_over:
@@ -72,15 +86,15 @@ class Foreground(nn.Module):
 
     backdrop: Tensor  # the name of the background in checkpoints
 
-    def __init__(self, background: Tensor, masked_rows: int) -> None:
+    def __init__(self, background: Tensor, masked_rows: int, dark_gain: float) -> None:
         super().__init__()
-        self.masked_rows = masked_rows
+        self.masked_rows, self.dark_gain = masked_rows, dark_gain
         self.register_buffer("backdrop", background.clone())
 
     def forward(self, states: Tensor) -> Tensor:
         foreground = (states - self.backdrop.to(states.dtype)).mul_(8)
         foreground[..., : self.masked_rows, :] = 0  # so that Q-values generalize across game scores
-        return foreground
+        return nn.functional.leaky_relu_(foreground, self.dark_gain)  # else Breakout's missing bricks dominate
 
 
 class SharedBias(Float32Linear):
@@ -99,30 +113,37 @@ class Atari(Settings):
     scoring_episodes = 30
     presets = {"fast": {}, "paper": PAPER_PRESET}
 
-    total_steps: int = 280_000
-    n_steps: int = 5
-    learning_rate: float = 3e-4
+    total_steps: int = 176_000
+    n_steps: int = 8
+    learning_rate: float = 5e-4
+    anneal_fraction: float = 0.6
     huber_delta: float = 1.0
     max_grad_norm: float = 10.0
     rescale_gradient: bool = True
-    batch_size: int = 64
-    train_frequency: int = 16
-    target_network_frequency: int = 800
-    buffer_size: int = 200_000
-    num_envs: int = 16
-    log_every: int = 4000
-    eval_freq: int = 70_000
-    eval_episodes: int = 4
+    batch_size: int = 96
+    train_frequency: int = 32
+    target_network_frequency: int = 320
+    buffer_size: int = 400_000
+    learning_starts: int = 3000
+    epsilon_drop: float = 1e-4
+    num_envs: int = 32
+    eval_freq: int = 100_000
+    eval_episodes: int = 2
     final_episodes: int = 30
-    threads: int = DEFAULT_CORE_COUNT
-    bf16: bool = True
 
     game: str = define_setting("Pong", "an Atari game, by its name in ALE or in the paper")
+    all_actions: bool = define_setting(False, "all 18 joystick actions, instead of the game's minimal set")
+    frame_size: int = define_setting(42, "the width and height of a frame", 36, 210)
+    frame_stack: int = define_setting(3, "frames per state", 1, 8)
+    small_network: bool = define_setting(True, "three small convolutions, and streams of an eighth of --stream-width")
     agent: str = define_setting("", "shorthand for one of the paper's agents", choices=("", *AGENTS))
     stream_width: int = define_setting(512, "hidden units in each of the dueling network's streams", 1, 4096)
     shared_bias: bool = define_setting(False, "with --no-dueling, all actions share one output bias")
-    optimizer: str = define_setting("adam", "Adam, or DQN's centered RMSProp", choices=("adam", "rmsprop"))
+    optimizer: str = define_setting(
+        "muon", "Muon, Adam, or DQN's centered RMSProp", choices=("muon", "adam", "rmsprop")
+    )
     foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
+    dark_gain: float = define_setting(0.1, "with --foreground, the factor on pixels darker than the background", 0, 1)
     hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
     layer_norm: bool = define_setting(True, "LayerNorm in each stream, which prevents dead advantage units")
 
@@ -142,6 +163,10 @@ class Atari(Settings):
     def agent_name(self) -> str:
         return ("duel" if self.dueling else "single") + ("-clip" if self.max_grad_norm else "")
 
+    @property
+    def game_options(self) -> GameOptions:
+        return GameOptions(self.frame_size, self.frame_stack, self.all_actions)
+
     def to_dict(self) -> SettingValues:
         return super().to_dict() | {"agent": self.agent_name}
 
@@ -159,7 +184,7 @@ class Atari(Settings):
         return effective_values
 
     def get_action_names(self, count: int) -> list[str]:
-        with make_game(self.game) as env:
+        with make_game(self.game, self.game_options) as env:
             names = env.get_wrapper_attr("get_action_meanings")()
         return [name.lower() for name in names]
 
@@ -167,29 +192,34 @@ class Atari(Settings):
         return IdleAction(description="never moving", max_score=0)
 
     def make_env(self, purpose: str) -> gym.Env:
-        env = EpsilonRandomAction(make_game(self.game))
+        env = EpsilonRandomAction(make_game(self.game, self.game_options))
         env.metadata = env.metadata | {"render_fps": 15}
         return env
 
     def make_envs(self, purpose: str, count: int) -> gym.vector.VectorEnv:
-        envs = AtariVectorWrapper(self.game, count)
+        envs = AtariVectorWrapper(self.game, count, self.game_options, self.workers + (purpose != "train") or 1)
         return NextStepAutoreset(EpisodicLife(envs)) if purpose == "train" else envs
 
     def make_trunk(self, shape: Sequence[int]) -> nn.Module:
-        """Return the paper's convolutions, from (B, 4, 84, 84) to (B, 3136)."""
-        masked_rows = SCOREBOARD_ROWS.get(self.game, 0) if self.hide_score else 0
-        layers: list[nn.Module] = [Foreground(compute_background(self.game), masked_rows)] if self.foreground else []
-        for sizes in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
-            layers += [nn.Conv2d(*sizes), nn.ReLU(inplace=True)]
-        return nn.Sequential(*layers, nn.Flatten())
+        """Return the paper's convolutions, or small ones and a dense layer."""
+        masked_rows = math.ceil(SCOREBOARD_ROWS.get(self.game, 0) * self.frame_size / 84) if self.hide_score else 0
+        layers, channel_count = nn.Sequential(), shape[0]
+        if self.foreground:
+            layers.append(Foreground(compute_background(self.game, self.game_options), masked_rows, self.dark_gain))
+        for width, kernel_size, stride in SMALL_CONVOLUTIONS if self.small_network else PAPER_CONVOLUTIONS:
+            layers.extend([nn.Conv2d(channel_count, width, kernel_size, stride), nn.ReLU(inplace=True)])
+            channel_count = width
+        feature_count = layers.append(nn.Flatten())(torch.zeros(1, *shape)).numel()
+        return layers.extend(make_dense_layers(feature_count, 128, self.layer_norm)[:3] if self.small_network else [])
 
     def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
-        network: Any = super().make_network(shape, actions, trunk=self.make_trunk, hidden=self.stream_width, **options)
+        width = math.ceil(self.stream_width / 8) if self.small_network else self.stream_width
+        network: Any = super().make_network(shape, actions, trunk=self.make_trunk, hidden=width, **options)
         streams: list[Any] = get_streams(network)
-        for stream in streams if self.layer_norm else ():
+        for stream in streams if self.layer_norm and not self.small_network else ():
             stream[0] = nn.Sequential(stream[0], nn.LayerNorm(stream[0].out_features))
         if self.shared_bias and not self.dueling:
-            network.q_stream[2] = SharedBias(2 * self.stream_width, actions)
+            network.q_stream[2] = SharedBias(2 * width, actions)
         return network
 
     def get_agent_kwargs(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def play_until_game_over(envs):
 
 @pytest.fixture(params=["train", "validate"])
 def breakout_envs(request):
-    with contextlib.closing(Atari(game="Breakout").make_envs(request.param, 2)) as envs:
+    with contextlib.closing(Atari(game="Breakout", frame_stack=4).make_envs(request.param, 2)) as envs:
         yield envs
 
 
@@ -73,7 +73,7 @@ def test_make_game_without_noop_action_raises():
 
 @requires_ale
 def test_scoring_env_first_states_are_padded_with_reset_frame():
-    with Atari(game="Breakout").make_env("score") as env:
+    with Atari(game="Breakout", frame_stack=4).make_env("score") as env:
         assert_padded_with_reset_frame([env.reset(seed=0)[0], *(env.step(FIRE)[0] for _ in range(3))])
 
 
@@ -102,7 +102,7 @@ def test_vector_env_autoreset_pads_with_reset_frame(breakout_envs):
 
 @requires_ale
 def test_vector_env_masked_reset_keeps_other_states():
-    with contextlib.closing(Atari(game="Breakout").make_envs("validate", 2)) as envs:
+    with contextlib.closing(Atari(game="Breakout", frame_stack=4).make_envs("validate", 2)) as envs:
         envs.reset(seed=0)
         expected = envs.step(np.array([FIRE, FIRE]))[0][1].copy()
         states, _ = envs.reset(options={"reset_mask": np.array([True, False])})
@@ -142,9 +142,11 @@ def test_training_env_logs_unclipped_return_of_whole_game(training_game):
 
 
 @requires_ale
-def test_vector_and_scoring_envs_show_the_same_game_without_pressing_fire(monkeypatch):
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_vector_and_scoring_envs_show_the_same_game_without_pressing_fire(monkeypatch, preset):
     monkeypatch.setattr(atari_envs, "EVALUATION_EPSILON", 0)
-    with contextlib.closing(Atari(game="Breakout").make_envs("validate", 1)) as envs, make_game("Breakout") as env:
+    settings = Atari.create(preset, game="Breakout")
+    with contextlib.closing(settings.make_envs("validate", 1)) as envs, settings.make_env("score") as env:
         envs.reset(seed=0)
         env.reset(seed=0)
         for _ in range(60):  # a served ball would be lost by now
@@ -152,3 +154,11 @@ def test_vector_and_scoring_envs_show_the_same_game_without_pressing_fire(monkey
             state, *_, info = env.step(NOOP)
     assert vector_info["lives"][0] == info["lives"] == 5
     assert np.abs(states[0] - state.astype(float)).mean() < 0.5
+    assert np.abs(states[0] - state.astype(float)).max() <= 2
+
+
+@requires_ale
+def test_all_actions_apply_in_training_and_scoring():
+    settings = Atari(game="Pong", all_actions=True)
+    with contextlib.closing(settings.make_envs("train", 1)) as envs, settings.make_env("score") as env:
+        assert envs.single_action_space.n == env.action_space.n == 18

@@ -19,11 +19,12 @@ from tests.helpers import format_flags, run_python
 
 pytest.importorskip("ale_py")
 SHAPE = (4, 84, 84)
+SHAPES = {"paper": SHAPE, "fast": (Atari.frame_stack, 42, 42)}
 
 
 def make_network(preset, **overrides):
     torch.manual_seed(0)
-    return Atari.create(preset, bf16=False, **overrides).make_network(SHAPE, 6)
+    return Atari.create(preset, bf16=False, **overrides).make_network(SHAPES[preset], 6)
 
 
 def test_parser_boolean_settings_become_flags():
@@ -52,7 +53,7 @@ def test_paper_preset_million_transitions_fit_in_8_gb():
 
 
 @pytest.mark.parametrize(
-    ("preset", "agent", "expected_count"), [("fast", "single-clip", 1), ("fast", "duel-clip", 2), ("paper", "", 0)]
+    ("preset", "agent", "expected_count"), [("fast", "single-clip", 1), ("fast", "duel-clip", 1), ("paper", "", 0)]
 )
 def test_layer_norm_is_only_in_fast_preset(preset, agent, expected_count):
     modules = make_network(preset, agent=agent).modules()
@@ -63,9 +64,9 @@ def test_layer_norm_is_only_in_fast_preset(preset, agent, expected_count):
     ("preset", "game", "is_masked"), [("fast", "Pong", True), ("paper", "Pong", False), ("fast", "MsPacman", False)]
 )
 def test_scoreboard_is_masked_only_in_fast_pong(preset, game, is_masked):
-    states = torch.zeros(3, 1, *SHAPE)
-    states[1, ..., :9, :] = 1
-    states[2, ..., 9, :] = 1
+    states, row_count = torch.zeros(3, 1, *SHAPES[preset]), 9 if preset == "paper" else 5
+    states[1, ..., :row_count, :] = 1
+    states[2, ..., row_count, :] = 1
     blank_q, scoreboard_q, playfield_q = map(make_network(preset, game=game), states)
     assert torch.equal(blank_q, scoreboard_q) == is_masked
     assert not torch.equal(blank_q, playfield_q)
@@ -116,7 +117,7 @@ def test_recorded_agent_matches_the_network(make_settings, expected):
     settings = make_settings()
     assert settings.to_dict()["agent"] == expected
     assert Atari.from_dict(settings.to_dict()) == settings
-    assert hasattr(settings.make_network(SHAPE, 6), "value_stream") == expected.startswith("duel")
+    assert hasattr(settings.make_network(SHAPES["fast"], 6), "value_stream") == expected.startswith("duel")
 
 
 def test_agent_flag_overrides_config(run_cli, tmp_path, monkeypatch):
