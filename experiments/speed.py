@@ -15,10 +15,11 @@ record       the default command from start to exit on each seed, beside the bas
 fine         the score with --actions fine, on each seed
 no-bf16      the same with --no-bf16
 conv         --preset conv from start to exit on each seed, and its score after four minutes
+pong         --game Pong from start to exit on each seed; also breakout
 killed       the score of the default command when it is killed twice and resumed
 peers        score against wall-clock time, beside Stable-Baselines3
-control      scores on four of Gymnasium's control tasks
-thresholds   the time to those tasks' reward thresholds, beside Stable-Baselines3
+control      scores on ten other tasks
+thresholds   the time to four of those tasks' reward thresholds, beside Stable-Baselines3
 """
 
 import argparse
@@ -51,6 +52,8 @@ PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
     "fine": functools.partial(training.measure_flags, flags=["--actions", "fine"]),
     "no-bf16": functools.partial(training.measure_flags, flags=["--no-bf16"]),
     "conv": training.measure_conv,
+    "pong": functools.partial(training.measure_game, game="Pong"),
+    "breakout": functools.partial(training.measure_game, game="Breakout"),
     "killed": training.measure_killed_run,
     "peers": curves.measure_curves,
     "control": control.measure_scores,
@@ -59,6 +62,7 @@ PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
 PEER_PACKAGES = {
     "simulator": ("envpool", "stable_baselines3"),
     "peers": ("envpool", "stable_baselines3"),
+    "control": ("minigrid", "minatar"),
     "thresholds": ("stable_baselines3",),
 }
 

@@ -20,6 +20,12 @@ from dueling_toolkit.training.study import Study, train_and_score
 from dueling_toolkit.training.sweep import raise_on_failures
 from experiments.benchmarks.harness import Context
 
+TASKS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("CartPole-v1", "MountainCar-v0", "Acrobot-v1", "LunarLander-v3", "Taxi-v4", "FrozenLake-v1"), {}),
+    "minigrid:MiniGrid-Empty-Random-6x6-v0": {"env_wrapper": "minigrid.wrappers:ImgObsWrapper"},
+    # The defaults were not tuned on the following.
+    **dict.fromkeys(("Blackjack-v1", "CliffWalking-v1", "minatar:MinAtar/Breakout-v1"), {}),
+}
 CHECK_SECONDS = 2
 PEER_TIME_FACTOR = 3  # Stable-Baselines3's timeout, as a multiple of our time
 # RL Zoo's hyperparams/dqn.yml. All four use two hidden layers of 256 units.
@@ -101,10 +107,12 @@ def measure_thresholds(context: Context) -> Iterator[CsvRow]:
 
 
 def measure_scores(context: Context) -> Iterator[CsvRow]:
-    variants = {env_id: GymTask(env_id=env_id) for env_id in ZOO_VALUES}
+    variants = {
+        env_id.rpartition(":")[2]: GymTask.create(env_id=env_id, **options) for env_id, options in TASKS.items()
+    }
     study = Study(variants, range(context.seed_count), context.make_directory())
     raise_on_failures(study.run(train_and_score))
-    for env_id in variants:
-        scores = {f"seed {seed}": round(score, 1) for seed, score in study.read_scores(env_id).items()}
-        seconds = np.mean([rows[-1]["seconds"] for rows in study.read_logs(env_id).values()])
-        yield {"task": env_id, **scores, "mean seconds of training": round(seconds)}
+    for label in variants:
+        scores = {f"seed {seed}": float(f"{score:.4g}") for seed, score in study.read_scores(label).items()}
+        seconds = np.mean([rows[-1]["seconds"] for rows in study.read_logs(label).values()])
+        yield {"task": label, **scores, "mean seconds of training": round(seconds)}

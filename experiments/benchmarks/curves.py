@@ -1,4 +1,4 @@
-"""Score against wall-clock time on CarRacing, beside Stable-Baselines3 and the baseline commit."""
+"""Score against wall-clock time on CarRacing, beside Stable-Baselines3."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,7 +44,6 @@ def measure_curves(context: Context) -> Iterator[CsvRow]:
 
     curves = {
         "default": measure_command(context, ["--eval-freq", 40_000], ROOT),
-        "default, baseline commit": measure_command(context, ["--eval-freq", 20_000], context.baseline_directory),
         "--preset conv": measure_command(context, ["--preset", "conv", "--eval-freq", 6000, "--log-every", 1000], ROOT),
     }
     with create_scorer(DEFAULT_CORE_COUNT - 1, 100) as scorer:

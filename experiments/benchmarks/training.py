@@ -1,5 +1,6 @@
 """Training commands: steps per second, and whole runs from start to exit."""
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dueling_toolkit.common.csv_files import CsvRow
-from dueling_toolkit.common.errors import format_flag
 from dueling_toolkit.common.system import select_device
 from dueling_toolkit.tasks.racing import Racing
 from experiments.benchmarks.harness import TRAINER, Context, Measurement, read_log, run_monitored, score_checkpoint
@@ -22,19 +22,15 @@ ATARI = ["-m", "experiments.atari"]
 class Learner(NamedTuple):
     name: str
     arguments: list[str]
-    baseline_arguments: list[str]
     log_every: int
 
 
 def get_learners() -> list[Learner]:
-    """The baseline has no conv preset, so it runs --no-glance with that preset's batches."""
-    conv = Racing.create("conv")
-    names = ("num_envs", "batch_size", "train_frequency", "target_network_frequency", "n_steps", "buffer_size")
-    conv_flags = [argument for name in names for argument in (format_flag(name), str(getattr(conv, name)))]
     return [
-        Learner("default", TRAINER, TRAINER, 10_000),
-        Learner("--preset conv", [*TRAINER, "--preset", "conv"], [*TRAINER, "--no-glance", *conv_flags], 1500),
-        Learner("--preset course", [*TRAINER, "--preset", "course"], [*TRAINER, "--preset", "course"], 100),
+        Learner("default", TRAINER, 10_000),
+        Learner("--preset conv", [*TRAINER, "--preset", "conv"], 1500),
+        Learner("--preset course", [*TRAINER, "--preset", "course"], 100),
+        Learner("Atari", ATARI, 1500),
     ]
 
 
@@ -56,9 +52,9 @@ def measure_rate(context: Context, arguments: Sequence[str], log_every: int, che
 
 
 def compare_rates(context: Context, learners: Sequence[Learner], device: str) -> Iterator[CsvRow]:
-    for name, arguments, baseline_arguments, log_every in learners:
+    for name, arguments, log_every in learners:
         flags = ["--device", device]
-        baseline_rate = measure_rate(context, [*baseline_arguments, *flags], log_every, context.baseline_directory)
+        baseline_rate = measure_rate(context, [*arguments, *flags], log_every, context.baseline_directory)
         rate = measure_rate(context, [*arguments, *flags], log_every)
         rates = {"steps/s": round(rate), "baseline steps/s": round(baseline_rate)}
         yield {"command": name, **rates, "speed-up": round(rate / baseline_rate, 2)}
@@ -70,8 +66,7 @@ def measure_learners(context: Context) -> Iterator[CsvRow]:
 
 def measure_cuda(context: Context) -> Iterator[CsvRow]:
     select_device("cuda")
-    default, conv, _ = get_learners()
-    return compare_rates(context, [default, conv, Learner("experiments.atari", ATARI, ATARI, 1500)], "cuda")
+    return compare_rates(context, get_learners(), "cuda")
 
 
 def summarize_score(run_directory: Path) -> CsvRow:
@@ -118,6 +113,15 @@ def measure_conv(context: Context) -> Iterator[CsvRow]:
         early_paths = [path for seconds, path in measurement.snapshots if seconds <= CONV_CHECK_SECONDS]
         early_score = round(score_checkpoint(early_paths[-1])["mean"], 1) if early_paths else None
         yield row | {f"score at {CONV_CHECK_SECONDS} seconds": early_score}
+
+
+def measure_game(context: Context, game: str) -> Iterator[CsvRow]:
+    for seed in range(context.seed_count):
+        directory = context.make_directory()
+        measurement = run_monitored([*TRAINER, "--game", game, "--seed", seed, "--run-dir", directory], directory)
+        score = json.loads((directory / "score.json").read_bytes())["mean"]
+        row = {"game": game, "seed": seed, "score over 30 games": round(score, 1)}
+        yield row | {"seconds to exit": round(measurement.seconds), "steps/s": compute_training_rate(directory)}
 
 
 def measure_killed_run(context: Context) -> Iterator[CsvRow]:
