@@ -13,9 +13,9 @@ from dueling_toolkit.cli.parsing import CommaList, Parser, make_integer_parser, 
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.envs.seeds import MAX_SCORING_SEED
 from dueling_toolkit.tasks.fields import FieldSpec, get_field_specs
-from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS, remove_overridden_defaults
+from dueling_toolkit.tasks.precedence import ENVIRONMENT_SETTINGS, MACHINE_SETTINGS, remove_overridden_defaults
 from dueling_toolkit.tasks.registry import TASKS
-from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.sweep import DEFAULT_JOB_COUNT
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

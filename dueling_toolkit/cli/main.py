@@ -18,8 +18,9 @@ from dueling_toolkit.cli.watch import run_play, run_watch
 from dueling_toolkit.common.errors import UsageError, format_flag
 from dueling_toolkit.common.user_code import capture_script, import_class
 from dueling_toolkit.tasks.fields import get_field_specs
+from dueling_toolkit.tasks.precedence import ENVIRONMENT_SETTINGS
 from dueling_toolkit.tasks.registry import TASKS
-from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.tasks.user_envs import import_env, import_wrapper, normalize_wrappers
 from dueling_toolkit.training.resuming import RESUME_SETTINGS
 

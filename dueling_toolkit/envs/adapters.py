@@ -77,6 +77,12 @@ def is_image_space(space: gym.Space) -> bool:
     return isinstance(space, gym.spaces.Box) and sum(size >= MIN_IMAGE_SIZE for size in space.shape) >= 2
 
 
+def is_discrete_space(space: gym.Space) -> bool:
+    if isinstance(space, gym.spaces.Tuple | gym.spaces.Dict):
+        return all(map(is_discrete_space, space.values() if isinstance(space, gym.spaces.Dict) else space))
+    return isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+
+
 def is_numeric_space(space: gym.Space) -> bool:
     try:
         return not isinstance(space, gym.spaces.Text) and isinstance(gym.spaces.flatten_space(space), gym.spaces.Box)

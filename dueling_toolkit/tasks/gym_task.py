@@ -19,20 +19,26 @@ from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs import adapters
 from dueling_toolkit.envs.seeds import get_training_seed, seed_global_rngs
 from dueling_toolkit.tasks import user_envs
+from dueling_toolkit.tasks.atari import Atari
 from dueling_toolkit.tasks.fields import define_setting
+from dueling_toolkit.tasks.precedence import ENVIRONMENT_SETTINGS
 from dueling_toolkit.tasks.settings import EpisodeResult, Settings
 from dueling_toolkit.tasks.user_envs import WRAPPERS, find_gym_spec, get_name
 
 IMAGE_FALLBACK_STEPS = 27_000
 MAX_SCALED_RANGE = 2.5  # wider bounds, such as those of velocities, are usually far beyond the typical values
 STATISTICS_STEPS = (200, 2000)  # the range of the random steps that measure the observations: 1% of the run
+# The fast preset's differences for these kinds of observation. The class's defaults are for vectors.
+DISCRETE_VALUES: SettingValues = {"n_steps": 3, "epsilon_drop": 5e-6, "priority": 0.0}
+IMAGE_SETTINGS = ["total_steps", "gamma", "n_steps", "learning_rate", "anneal_fraction", "huber_delta", "max_grad_norm"]
+IMAGE_SETTINGS += ["batch_size", "train_frequency", "target_network_frequency", "epsilon_drop", "end_e", "num_envs"]
+IMAGE_VALUES: SettingValues = {name: getattr(Atari, name) for name in IMAGE_SETTINGS} | {"reward_scale": 1.0}
 TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
-    "gamma": 0.99,
     "n_steps": 1,
     "priority": 0.0,
     "layer_norm": False,
+    "optimizer": "adam",
     "anneal_fraction": 0.0,
-    "learning_rate": 1e-3,
     "batch_size": 128,
     "train_frequency": 64,
 }
@@ -56,9 +62,10 @@ class GymTask(Settings):
     steps_envs_in_thread = False  # Python environments hold the GIL
 
     total_steps: int = 400_000
-    gamma: float = 0.995
+    gamma: float = 0.99
     n_steps: int = 5
-    learning_rate: float = 2e-3
+    optimizer: str = "muon"
+    learning_rate: float = 1e-3
     huber_delta: float = 10.0
     num_envs: int = 128
     train_frequency: int = 128
@@ -100,6 +107,17 @@ class GymTask(Settings):
             raise UsageError(f"its task has wrappers; pass --env-id {env_id} --env-wrapper {' '.join(references)}")
         find_gym_spec(env_id)
         return super().from_dict(values)
+
+    @classmethod
+    def get_preset_values(cls, preset: str, overrides: SettingValues) -> SettingValues:
+        values = super().get_preset_values(preset, overrides)
+        task = cls(**{name: value for name, value in overrides.items() if name in ENVIRONMENT_SETTINGS})
+        with contextlib.suppress(Exception), task.make_base_env() as env:  # check_environment reports a failure
+            if preset == "fast" and adapters.is_image_space(env.observation_space):
+                return IMAGE_VALUES | values
+            if preset == "fast" and adapters.is_discrete_space(env.observation_space):
+                return DISCRETE_VALUES | values
+        return values
 
     def __getstate__(self) -> tuple[Any, ...]:
         spec = find_gym_spec(self.env_id)

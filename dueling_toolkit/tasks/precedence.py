@@ -11,6 +11,7 @@ from dueling_toolkit.tasks.fields import get_field_specs, mark_default
 
 HARDWARE_SETTINGS = ("workers", "threads", "device")
 MACHINE_SETTINGS = (*HARDWARE_SETTINGS, "tensorboard")  # they do not define what a run learns
+ENVIRONMENT_SETTINGS = ("env_id", "env_wrapper", "env_kwargs")
 FINE_TUNING_LEARNING_RATE = 2e-4
 
 
@@ -55,15 +56,18 @@ def resolve_settings(
     3. for `init_from`, the minimum epsilon and a reduced learning rate;
     4. `overrides`, the explicit settings. One that is inactive raises UsageError.
 
-    The overrides in `grid_names` may be inactive, and cannot change the preset, so variants differ only in those.
+    The overrides in `grid_names` may be inactive, and cannot change the preset unless they select the environment.
     """
     if preset and preset not in settings_class.presets:
         raise UsageError(f"--preset must be one of {', '.join(settings_class.presets)}, not {preset!r}")
     check_names(settings_class, overrides)
     overrides = settings_class.expand_aliases(overrides, preset)
-    shared_overrides = {name: value for name, value in overrides.items() if name not in grid_names}
-    values = settings_class.get_preset_values(preset or "fast", shared_overrides)
-    values = remove_overridden_defaults(settings_class, values) if saved is None else saved
+    axis_names = set(grid_names) - set(ENVIRONMENT_SETTINGS)
+    shared_overrides = {name: value for name, value in overrides.items() if name not in axis_names}
+    values = saved
+    if values is None:
+        values = settings_class.get_preset_values(preset or "fast", shared_overrides)
+        values = remove_overridden_defaults(settings_class, values)
     if path := overrides.get("init_from"):
         checkpoint = read_checkpoint(path)
         with prefix_errors(path):

@@ -27,7 +27,6 @@ from dueling_toolkit.tasks.fields import (
 )
 from dueling_toolkit.tasks.precedence import EffectiveValue, check_names, resolve_settings
 
-ENVIRONMENT_SETTINGS = ("env_id", "env_wrapper", "env_kwargs")
 # The setting that each parameter of Agent receives.
 AGENT_PARAMETERS = {
     "double_q": "double_q",

@@ -9,9 +9,9 @@ from dueling_toolkit.checkpoints.config import read_config
 from dueling_toolkit.checkpoints.reader import is_torch_file, read_checkpoint
 from dueling_toolkit.checkpoints.records import Checkpoint, InactiveSetting, SettingValues
 from dueling_toolkit.common.errors import UsageError, format_flag, prefix_errors
-from dueling_toolkit.tasks.precedence import MACHINE_SETTINGS, resolve_settings
+from dueling_toolkit.tasks.precedence import ENVIRONMENT_SETTINGS, MACHINE_SETTINGS, resolve_settings
 from dueling_toolkit.tasks.registry import check_agent_class, load_settings
-from dueling_toolkit.tasks.settings import ENVIRONMENT_SETTINGS, Settings
+from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training.run_directory import RunDirectory
 
 LIMIT_SETTINGS = ("total_steps", "total_episodes")
