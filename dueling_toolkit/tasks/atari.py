@@ -64,7 +64,7 @@ PAPER_PRESET: SettingValues = {
     "threads": DEFAULT_CORE_COUNT,
 }
 PAPER_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
-SMALL_CONVOLUTIONS = ((16, 4, 2), (32, 4, 2), (16, 3, 2))
+SMALL_CONVOLUTIONS = ((16, 6, 3), (32, 3, 2), (16, 3, 1))
 SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
 
 
@@ -127,7 +127,7 @@ class Atari(Settings):
     learning_starts: int = 3000
     epsilon_drop: float = 1e-4
     num_envs: int = 32
-    eval_freq: int = 100_000
+    eval_freq: int = 250_000
     eval_episodes: int = 2
     final_episodes: int = 30
 
