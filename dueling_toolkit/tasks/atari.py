@@ -64,7 +64,7 @@ PAPER_PRESET: SettingValues = {
     "threads": DEFAULT_CORE_COUNT,
 }
 PAPER_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
-SMALL_CONVOLUTIONS = ((16, 6, 3), (32, 3, 2), (16, 3, 1))
+SMALL_CONVOLUTIONS = ((16, 4, 2), (32, 4, 2), (16, 3, 2))  # a first stride of 3 is faster, and scores less
 SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
 
 
