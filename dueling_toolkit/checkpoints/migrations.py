@@ -55,8 +55,6 @@ def migrate_format_3(record: Record) -> Record:
     missing_defaults: Record = {}
     if "glance" in record["settings"]:
         missing_defaults = {"start_spread": 1.0, "stall_penalty": 0.0}
-    elif record["task"] == "Atari":
-        missing_defaults = {"frame_size": 84, "frame_stack": 4, "small_network": False, "dark_gain": 1.0}
     elif {"env_id", "max_episode_steps", "hidden_size", "reward_scale"} <= record["settings"].keys():  # a GymTask
         missing_defaults = {"standardise": False, "fallback_steps": 1000}
     return record | {"format": 4, "settings": missing_defaults | record["settings"]}

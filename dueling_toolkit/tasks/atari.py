@@ -58,10 +58,29 @@ PAPER_PRESET: SettingValues = {
     "hide_score": False,
     "layer_norm": False,
     "priority": 0.0,
-    "frame_size": 84,
-    "frame_stack": 4,
-    "small_network": False,
-    "threads": DEFAULT_CORE_COUNT,
+}
+SMALL_PRESET: SettingValues = {
+    "frame_size": 42,
+    "frame_stack": 3,
+    "small_network": True,
+    "dark_gain": 0.1,
+    "total_steps": 176_000,
+    "n_steps": 8,
+    "optimizer": "muon",
+    "learning_rate": 5e-4,
+    "anneal_fraction": 0.6,
+    "batch_size": 96,
+    "train_frequency": 32,
+    "target_network_frequency": 320,
+    "buffer_size": 400_000,
+    "learning_starts": 3000,
+    "epsilon_drop": 1e-4,
+    "num_envs": 32,
+    "log_every": 10_000,
+    "eval_freq": 250_000,
+    "eval_episodes": 2,
+    "threads": Settings.threads,  # the emulator has the other cores
+    "bf16": False,
 }
 PAPER_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
 SMALL_CONVOLUTIONS = ((16, 4, 2), (32, 4, 2), (16, 3, 2))  # a first stride of 3 is faster, and scores less
@@ -94,7 +113,7 @@ class Foreground(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         foreground = (states - self.backdrop.to(states.dtype)).mul_(8)
         foreground[..., : self.masked_rows, :] = 0  # so that Q-values generalize across game scores
-        return nn.functional.leaky_relu_(foreground, self.dark_gain)  # else Breakout's missing bricks dominate
+        return nn.functional.leaky_relu_(foreground, self.dark_gain)  # a low gain hides Breakout's missing bricks
 
 
 class SharedBias(Float32Linear):
@@ -111,39 +130,39 @@ class Atari(Settings):
     task = "Atari"
     selector = "game"
     scoring_episodes = 30
-    presets = {"fast": {}, "paper": PAPER_PRESET}
+    presets = {"fast": {}, "small": SMALL_PRESET, "paper": PAPER_PRESET}
 
-    total_steps: int = 176_000
-    n_steps: int = 8
-    learning_rate: float = 5e-4
-    anneal_fraction: float = 0.6
+    total_steps: int = 280_000
+    n_steps: int = 5
+    learning_rate: float = 3e-4
     huber_delta: float = 1.0
     max_grad_norm: float = 10.0
     rescale_gradient: bool = True
-    batch_size: int = 96
-    train_frequency: int = 32
-    target_network_frequency: int = 320
-    buffer_size: int = 400_000
-    learning_starts: int = 3000
-    epsilon_drop: float = 1e-4
-    num_envs: int = 32
-    eval_freq: int = 250_000
-    eval_episodes: int = 2
+    batch_size: int = 64
+    train_frequency: int = 16
+    target_network_frequency: int = 800
+    buffer_size: int = 200_000
+    num_envs: int = 16
+    log_every: int = 4000
+    eval_freq: int = 70_000
+    eval_episodes: int = 4
     final_episodes: int = 30
+    threads: int = DEFAULT_CORE_COUNT
+    bf16: bool = True
 
     game: str = define_setting("Pong", "an Atari game, by its name in ALE or in the paper")
     all_actions: bool = define_setting(False, "all 18 joystick actions, instead of the game's minimal set")
-    frame_size: int = define_setting(42, "the width and height of a frame", 36, 210)
-    frame_stack: int = define_setting(3, "frames per state", 1, 8)
-    small_network: bool = define_setting(True, "three small convolutions, and streams of an eighth of --stream-width")
+    frame_size: int = define_setting(84, "the width and height of a frame", 36, 210)
+    frame_stack: int = define_setting(4, "frames per state", 1, 8)
+    small_network: bool = define_setting(False, "three small convolutions, and streams of an eighth of --stream-width")
     agent: str = define_setting("", "shorthand for one of the paper's agents", choices=("", *AGENTS))
     stream_width: int = define_setting(512, "hidden units in each of the dueling network's streams", 1, 4096)
     shared_bias: bool = define_setting(False, "with --no-dueling, all actions share one output bias")
     optimizer: str = define_setting(
-        "muon", "Muon, Adam, or DQN's centered RMSProp", choices=("muon", "adam", "rmsprop")
+        "adam", "Adam, Muon, or DQN's centered RMSProp", choices=("adam", "muon", "rmsprop")
     )
     foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
-    dark_gain: float = define_setting(0.1, "with --foreground, the factor on pixels darker than the background", 0, 1)
+    dark_gain: float = define_setting(1.0, "with --foreground, the factor on pixels darker than the background", 0, 1)
     hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
     layer_norm: bool = define_setting(True, "LayerNorm in each stream, which prevents dead advantage units")
 

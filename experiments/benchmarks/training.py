@@ -118,7 +118,8 @@ def measure_conv(context: Context) -> Iterator[CsvRow]:
 def measure_game(context: Context, game: str) -> Iterator[CsvRow]:
     for seed in range(context.seed_count):
         directory = context.make_directory()
-        measurement = run_monitored([*TRAINER, "--game", game, "--seed", seed, "--run-dir", directory], directory)
+        flags = ["--game", game, "--preset", "small", "--seed", seed, "--run-dir", directory]
+        measurement = run_monitored([*TRAINER, *flags], directory)
         score = json.loads((directory / "score.json").read_bytes())["mean"]
         row = {"game": game, "seed": seed, "score over 30 games": round(score, 1)}
         yield row | {"seconds to exit": round(measurement.seconds), "steps/s": compute_training_rate(directory)}

@@ -130,3 +130,11 @@ def test_checkpoint_never_imports_env_module(tmp_path, monkeypatch, open_checkpo
     with pytest.raises(UsageError, match="pass --env-id untrusted_module:Custom-v0"):
         open_checkpoint(tmp_path / "last.pt")
     assert "untrusted_module" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("env_id", "expected"), [("CartPole-v1", (5, 256)), ("Blackjack-v1", (3, 256)), ("Rgb-v0", (5, 64))]
+)
+def test_defaults_follow_the_kind_of_observation(env_id, expected):
+    settings = GymTask.create(env_id=env_id)
+    assert (settings.n_steps, settings.batch_size) == expected
