@@ -70,12 +70,11 @@ def measure_simulators(context: Context) -> Iterator[CsvRow]:
 
 
 def measure_agreement(context: Context) -> Iterator[CsvRow]:
-    """Score each policy on the 100 scoring tracks, with each renderer."""
-    paths = {"driver.pt": PRETRAINED, "pretrained/driver.pt": context.baseline_directory}
-    for version, (name, directory) in zip(("current", "baseline"), paths.items(), strict=True):
-        policy: Any = load_policy(directory / name)
-        row = {"version of driver.pt": version, "Gymnasium": round(score_checkpoint(directory / name)["mean"], 1)}
-        for column, is_direct in (("simulator, full frames", False), ("simulator, direct glance", True)):
-            envs = dataclasses.replace(policy.settings, direct_glance=is_direct).make_envs("validate", 100)
-            row[column] = round(float(get_scores(run_batch(envs, policy.network, 0)).mean()), 1)
-        yield row
+    """Score the pretrained policy on the 100 scoring tracks, with each renderer."""
+    path = PRETRAINED / "driver.pt"
+    policy: Any = load_policy(path)
+    row: CsvRow = {"policy": path.name, "Gymnasium": round(score_checkpoint(path)["mean"], 1)}
+    for column, is_direct in (("simulator, full frames", False), ("simulator, direct glance", True)):
+        envs = dataclasses.replace(policy.settings, direct_glance=is_direct).make_envs("validate", 100)
+        row[column] = round(float(get_scores(run_batch(envs, policy.network, 0)).mean()), 1)
+    yield row
