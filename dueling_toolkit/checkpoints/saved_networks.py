@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ def join_keys(*keys: Any) -> str:
     return ".".join(str(key) for key in keys if isinstance(key, str | int) and key != "")
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: Any) -> TypeGuard[Placeholder]:
     return isinstance(value, Placeholder) and isinstance(value.state, dict) and "_modules" in value.state
 
 

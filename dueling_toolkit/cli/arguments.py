@@ -111,7 +111,8 @@ def format_setting_help(name: str, spec: FieldSpec, settings_class: type[Setting
 def add_command_flags(parser: Parser, settings_class: type[Settings]) -> dict[str, Any]:
     """Add the flags that are not settings. Return each group's `add_argument`, by a key of GROUP_TITLES."""
     groups = {name: parser.add_argument_group(title).add_argument for name, title in GROUP_TITLES.items()}
-    add, repeatable = groups["first"], {"nargs": "+", "action": "extend"}
+    repeatable: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add = groups["first"]
     add("--preset", choices=settings_class.presets, help="the settings to start from (default: fast)")
     add("--check", **repeatable, metavar="FILE.py", help="run your own file, and name its mistakes")
     add("--evaluate", **repeatable, metavar="FILE", help="score checkpoints, programs, directories or zip archives")

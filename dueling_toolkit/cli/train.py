@@ -100,7 +100,7 @@ def parse_grid(arguments: Arguments) -> dict[str, SettingValues]:
 
 def make_variant(arguments: Arguments, values: SettingValues) -> Variant:
     overrides, changes = arguments.overrides | values, dict[str, Any]()
-    built_in_classes = {cls.__name__: cls for cls in (Agent, *TASKS)}
+    built_in_classes: dict[str, Any] = {cls.__name__: cls for cls in TASKS} | {Agent.__name__: Agent}
     for name, base_class in (("agent_class", Agent), ("settings_class", Settings)):
         if reference := overrides.pop(name, None):
             is_built_in = issubclass(built_in_classes.get(reference, object), base_class)

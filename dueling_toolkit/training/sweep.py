@@ -151,7 +151,8 @@ def run_sweep(
     variants = {name: run if isinstance(run, Variant) else Variant(run) for name, run in runs.items()}
     if (output_directory / "last.pt").exists():
         raise UsageError(f"{output_directory} holds a single run; choose another output directory")
-    get_code, changed_names = functools.cache(describe_code), set()
+    get_code: Any = functools.cache(describe_code)
+    changed_names = set()
     for name, variant in variants.items():
         check_run_length(variant.settings)
         code = get_code(type(variant.settings), variant.agent_class)

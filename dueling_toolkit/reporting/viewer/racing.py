@@ -13,6 +13,7 @@ from dueling_toolkit.envs.tracks import get_centerline
 from dueling_toolkit.envs.wrappers import StepResult
 from dueling_toolkit.reporting.viewer.adapters import TaskAdapter
 from dueling_toolkit.reporting.viewer.signals import TrainingSignal
+from dueling_toolkit.tasks.racing import Racing
 
 SCENE_WIDTH, SCENE_HEIGHT = 600, 400
 CONTROL_WEIGHTS = (3, 1, 2)  # steer, gas, brake: if no action combines two keys, the larger weight wins
@@ -37,6 +38,7 @@ class ShapedSignal(TrainingSignal):
 
 
 class RacingAdapter(TaskAdapter):
+    settings: Racing
     signal_class = ShapedSignal
     episode_noun = "track"
     control_keys = ("arrows", "drive")
