@@ -104,6 +104,7 @@ def test_homework_in_jupyter_shows_images(tmp_path, monkeypatch):
     assert {"image/png", "image/gif"} <= media_types
 
 
+@pytest.mark.slow
 def test_research_blocks_tune_keep_priorities_and_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "pretrained", "pretrained")

@@ -164,6 +164,7 @@ def run_beside_edited_copy(tmp_path):
     return lambda *arguments: run_python(*arguments, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
 
 
+@pytest.mark.slow
 def test_edited_copy_as_command_takes_effect_in_sweep_worker(run_beside_edited_copy, tmp_path):
     run_beside_edited_copy("my_copy.py", *CLASS_FLAGS, "--grid", "bonus=0.5", "--run-dir", "study")
     [row] = read_csv(tmp_path / "study" / "bonus=0.5-seed0" / "metrics.csv")
@@ -176,6 +177,7 @@ def test_edited_copy_as_command_takes_effect_in_single_run(run_beside_edited_cop
     assert read_csv(tmp_path / "run" / "metrics.csv")[-1]["edited"] == 1
 
 
+@pytest.mark.slow
 def test_edited_copy_as_module_takes_effect_in_training_and_scoring_worker(run_beside_edited_copy, tmp_path):
     assert run_beside_edited_copy("-c", PYTHON_API_PROGRAM).splitlines()[-1] == "[[0.0, 0.0]]"
     assert read_csv(tmp_path / "run" / "metrics.csv")[-1]["edited"] == 1
