@@ -53,10 +53,11 @@ def migrate_format_3(record: Record) -> Record:
     if "gamma" in (agent := record.get("training", {}).get("agent", {})):
         agent["gamma"] **= record["settings"]["n_steps"]  # format 3 had the other steps' discount in Batch.dones
     missing_defaults: Record = {}
-    if "glance" in record["settings"]:
+    names = record["settings"].keys()  # they identify the base class, since a subclass can rename its task
+    if "glance" in names:
         missing_defaults = {"start_spread": 1.0, "stall_penalty": 0.0}
-    elif {"env_id", "max_episode_steps", "hidden_size", "reward_scale"} <= record["settings"].keys():  # a GymTask
-        missing_defaults = {"standardise": False, "fallback_steps": 1000}
+    elif {"env_id", "max_episode_steps", "hidden_size", "reward_scale"} <= names:
+        missing_defaults = {"standardise": False, "fallback_steps": 1000, "random_steps": 0}
     return record | {"format": 4, "settings": missing_defaults | record["settings"]}
 
 

@@ -29,13 +29,14 @@ IMAGE_FALLBACK_STEPS = 27_000
 MAX_SCALED_RANGE = 2.5  # wider bounds, such as those of velocities, are usually far beyond the typical values
 STATISTICS_STEPS = (200, 2000)  # the range of the random steps that measure the observations: 1% of the run
 # The fast preset's differences for these kinds of observation. The class's defaults are for vectors.
-DISCRETE_VALUES: SettingValues = {"n_steps": 3, "epsilon_drop": 5e-6, "priority": 0.0}
+DISCRETE_VALUES: SettingValues = {"n_steps": 3, "epsilon_drop": 5e-6, "priority": 0.0, "random_steps": 0}
 IMAGE_SETTINGS = ["total_steps", "gamma", "n_steps", "learning_rate", "anneal_fraction", "huber_delta", "max_grad_norm"]
 IMAGE_SETTINGS += ["batch_size", "train_frequency", "target_network_frequency", "epsilon_drop", "end_e", "num_envs"]
-IMAGE_SETTINGS += ["optimizer", "learning_starts"]
+IMAGE_SETTINGS += ["optimizer", "learning_starts", "random_steps"]
 IMAGE_VALUES: SettingValues = {name: getattr(Atari, name) for name in IMAGE_SETTINGS} | {"reward_scale": 1.0}
 TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
     "n_steps": 1,
+    "random_steps": 0,
     "priority": 0.0,
     "layer_norm": False,
     "optimizer": "adam",
@@ -73,6 +74,7 @@ class GymTask(Settings):
     target_network_frequency: int = 640
     buffer_size: int = 200_000
     learning_starts: int = 1000
+    random_steps: int = 25_000
     end_e: float = 0.02
     eval_episodes: int = 20
     final_episodes: int = 100
@@ -112,11 +114,13 @@ class GymTask(Settings):
     @classmethod
     def get_preset_values(cls, preset: str, overrides: SettingValues) -> SettingValues:
         values = super().get_preset_values(preset, overrides)
+        if preset != "fast":
+            return values
         task = cls(**{name: value for name, value in overrides.items() if name in ENVIRONMENT_SETTINGS})
         with contextlib.suppress(Exception), task.make_base_env() as env:  # check_environment reports a failure
-            if preset == "fast" and adapters.is_image_space(env.observation_space):
+            if adapters.is_image_space(env.observation_space):
                 return IMAGE_VALUES | values
-            if preset == "fast" and adapters.is_discrete_space(env.observation_space):
+            if adapters.is_discrete_space(env.observation_space):
                 return DISCRETE_VALUES | values
         return values
 

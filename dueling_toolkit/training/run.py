@@ -33,6 +33,7 @@ from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training import session
 from dueling_toolkit.training.averaging import WeightAverage
 from dueling_toolkit.training.checkpointing import CheckpointWriter
+from dueling_toolkit.training.exploration import MAX_RANDOM_FRACTION, store_random_steps
 from dueling_toolkit.training.fine_tuning import load_initial_weights
 from dueling_toolkit.training.metrics import MetricsLog, format_metrics
 from dueling_toolkit.training.resuming import ResumeState, get_limits, load_resume_state
@@ -143,7 +144,7 @@ class Run(Progress):
             envs = BackgroundStep(envs) if settings.workers and settings.steps_envs_in_thread else envs
             cleanup.callback(envs.close)
             self.start_time, self.initial_epsilon = time.monotonic() - self.seconds, self.agent.epsilon
-            self.env_seed, self.initial_updates = get_training_seed(settings.seed, self.step), self.updates
+            self.initial_updates = self.updates
             self.initialize_directory()
             cleanup.enter_context(self.save_on_error())
             cleanup.enter_context(self.log.open(self.step))
@@ -158,11 +159,20 @@ class Run(Progress):
             session.configure_process(settings, self.step)
             if settings.init_from and not self.log.rows:  # the starting policy is the first best.pt
                 self.add_row(self.validate())
+            self.take_random_steps(envs)
+            self.env_seed = get_training_seed(settings.seed, self.step)
             initial_target = copy.deepcopy(self.agent.frozen_net.state_dict())
             yield envs
             is_equal = map(torch.equal, initial_target.values(), self.agent.frozen_net.state_dict().values())
             self.is_target_unchanged = self.updates > self.initial_updates and all(is_equal)
             self.finalize_training()
+
+    def take_random_steps(self, envs: gym.vector.VectorEnv) -> None:
+        """Take `random_steps` steps without updates, unless the policy is already trained."""
+        step_limit = 0 if self.updates or self.settings.init_from else self.settings.random_steps
+        infos = store_random_steps(self.agent, envs, get_training_seed(self.settings.seed, self.step))
+        while self.step < step_limit and self.get_progress() < MAX_RANDOM_FRACTION and not self.is_stopped:
+            self.record_step(next(infos))
 
     @contextlib.contextmanager
     def save_on_error(self) -> Iterator[None]:

@@ -246,3 +246,14 @@ def test_gym_task_network_follows_hidden_size_and_layer_norm(layer_norm):
     layers = list(make_agent(GymTask(hidden_size=24, layer_norm=layer_norm)).updating_net.modules())
     assert [layer.out_features for layer in layers if isinstance(layer, nn.Linear)] == [24, 24, 12, 1, 12, 2]
     assert any(isinstance(layer, nn.LayerNorm) for layer in layers) == layer_norm
+
+
+@cover_settings("random_steps")
+@pytest.mark.parametrize(("random_steps", "expected"), [(0, 0), (40, 40), (10**6, 100)])
+def test_random_steps_precede_the_agents_actions_and_updates(tmp_path, monkeypatch, random_steps, expected):
+    counts = record_calls(monkeypatch, Agent, "take_action", lambda agent, _: agent.buffer.count)
+    schedule = {"total_steps": 1600, "num_envs": 20, "learning_starts": 20, "train_frequency": 20}
+    run = train_briefly(tmp_path, random_steps=random_steps, **schedule)
+    assert counts[0] == expected
+    assert (run.step, run.agent.buffer.count) == (1600, 1600)
+    assert run.updates == (1600 - max(expected, 20)) // 20
