@@ -15,7 +15,7 @@ record       the default command from start to exit on each seed, beside the bas
 fine         the score with --actions fine, on each seed
 no-bf16      the same with --no-bf16
 conv         --preset conv from start to exit on each seed, and its score after four minutes
-pong         --game Pong --preset small from start to exit on each seed; also breakout
+pong         --game Pong from start to exit on each seed; also breakout, and breakout-long with more steps
 killed       the score of the default command when it is killed twice and resumed
 peers        score against wall-clock time, beside Stable-Baselines3
 control      scores on ten other tasks
@@ -52,8 +52,9 @@ PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
     "fine": functools.partial(training.measure_flags, flags=["--actions", "fine"]),
     "no-bf16": functools.partial(training.measure_flags, flags=["--no-bf16"]),
     "conv": training.measure_conv,
-    "pong": functools.partial(training.measure_game, game="Pong"),
-    "breakout": functools.partial(training.measure_game, game="Breakout"),
+    "pong": functools.partial(training.measure_game, flags=["--game", "Pong"]),
+    "breakout": functools.partial(training.measure_game, flags=["--game", "Breakout"]),
+    "breakout-long": functools.partial(training.measure_game, flags=["--game", "Breakout", "--total-steps", "1e6"]),
     "killed": training.measure_killed_run,
     "peers": curves.measure_curves,
     "control": control.measure_scores,

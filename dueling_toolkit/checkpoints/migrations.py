@@ -58,6 +58,9 @@ def migrate_format_3(record: Record) -> Record:
         missing_defaults = {"start_spread": 1.0, "stall_penalty": 0.0}
     elif {"env_id", "max_episode_steps", "hidden_size", "reward_scale"} <= names:
         missing_defaults = {"standardise": False, "fallback_steps": 1000, "random_steps": 0}
+    elif {"game", "hide_score"} <= names:
+        missing_defaults = {"frame_size": 84, "frame_stack": 4, "small_network": False}
+        missing_defaults |= {"frame_differences": False, "dark_gain": 1.0}
     return record | {"format": 4, "settings": missing_defaults | record["settings"]}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dueling_toolkit.agents.networks import Float32Linear, get_streams, make_dense_layers
+from dueling_toolkit.agents.networks import get_streams, make_dense_layers
 from dueling_toolkit.checkpoints.records import SettingValues
 from dueling_toolkit.common.system import DEFAULT_CORE_COUNT
 from dueling_toolkit.envs.atari import (
@@ -24,6 +24,7 @@ from dueling_toolkit.envs.atari import (
 )
 from dueling_toolkit.envs.seeds import FIRST_TRAINING_SEED
 from dueling_toolkit.envs.wrappers import NextStepAutoreset
+from dueling_toolkit.tasks.atari_networks import AxialConvolutions, Foreground, SharedBias, make_paper_convolutions
 from dueling_toolkit.tasks.fields import define_setting, get_field_specs, validate_setting
 from dueling_toolkit.tasks.precedence import EffectiveValue
 from dueling_toolkit.tasks.settings import IdleAction, Settings
@@ -45,6 +46,7 @@ PAPER_PRESET: SettingValues = {
     "target_network_frequency": 30_000,
     "buffer_size": 1_000_000,
     "learning_starts": 50_000,
+    "end_e": 0.01,
     "epsilon_drop": 0.99e-6,
     "weight_average": 0.0,
     "num_envs": 1,
@@ -52,38 +54,18 @@ PAPER_PRESET: SettingValues = {
     "eval_freq": 1_000_000,
     "eval_episodes": 10,
     "final_episodes": 100,
-    "bf16": False,
+    "threads": DEFAULT_CORE_COUNT,
     "optimizer": "rmsprop",
+    "frame_size": 84,
+    "frame_stack": 4,
+    "small_network": False,
+    "frame_differences": False,
+    "dark_gain": 1.0,
     "foreground": False,
     "hide_score": False,
     "layer_norm": False,
     "priority": 0.0,
 }
-SMALL_PRESET: SettingValues = {
-    "frame_size": 42,
-    "frame_stack": 3,
-    "small_network": True,
-    "dark_gain": 0.1,
-    "total_steps": 176_000,
-    "n_steps": 8,
-    "optimizer": "muon",
-    "learning_rate": 5e-4,
-    "anneal_fraction": 0.6,
-    "batch_size": 96,
-    "train_frequency": 32,
-    "target_network_frequency": 320,
-    "buffer_size": 400_000,
-    "learning_starts": 3000,
-    "epsilon_drop": 1e-4,
-    "num_envs": 32,
-    "log_every": 10_000,
-    "eval_freq": 250_000,
-    "eval_episodes": 2,
-    "threads": Settings.threads,  # the emulator has the other cores
-    "bf16": False,
-}
-PAPER_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
-SMALL_CONVOLUTIONS = ((16, 4, 2), (32, 4, 2), (16, 3, 2))  # a first stride of 3 is faster, and scores less
 SCOREBOARD_ROWS = {"Pong": 9}  # at the top of a frame. In other games those rows can be part of the playfield
 
 
@@ -100,71 +82,46 @@ def compute_background(game: str, options: GameOptions) -> Tensor:
     return torch.from_numpy(np.median(frames, 0) / 255).float()
 
 
-class Foreground(nn.Module):
-    """Subtract the static background, which would otherwise dominate a two-pixel ball."""
-
-    backdrop: Tensor  # the name of the background in checkpoints
-
-    def __init__(self, background: Tensor, masked_rows: int, dark_gain: float) -> None:
-        super().__init__()
-        self.masked_rows, self.dark_gain = masked_rows, dark_gain
-        self.register_buffer("backdrop", background.clone())
-
-    def forward(self, states: Tensor) -> Tensor:
-        foreground = (states - self.backdrop.to(states.dtype)).mul_(8)
-        foreground[..., : self.masked_rows, :] = 0  # so that Q-values generalize across game scores
-        return nn.functional.leaky_relu_(foreground, self.dark_gain)  # a low gain hides Breakout's missing bricks
-
-
-class SharedBias(Float32Linear):
-    def __init__(self, input_size: int, output_size: int) -> None:
-        super().__init__(input_size, output_size, bias=False)
-        self.shared = nn.Parameter(torch.zeros(1))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features) + self.shared
-
-
 @dataclass(frozen=True)
 class Atari(Settings):
     task = "Atari"
     selector = "game"
     scoring_episodes = 30
-    presets = {"fast": {}, "small": SMALL_PRESET, "paper": PAPER_PRESET}
+    presets = {"fast": {}, "paper": PAPER_PRESET}
 
-    total_steps: int = 280_000
-    n_steps: int = 5
-    learning_rate: float = 3e-4
+    total_steps: int = 240_000
+    gamma: float = 0.98
+    n_steps: int = 8
+    anneal_fraction: float = 0.6
     huber_delta: float = 1.0
     max_grad_norm: float = 10.0
     rescale_gradient: bool = True
-    batch_size: int = 64
-    train_frequency: int = 16
-    target_network_frequency: int = 800
-    buffer_size: int = 200_000
-    num_envs: int = 16
-    log_every: int = 4000
-    eval_freq: int = 70_000
-    eval_episodes: int = 4
+    batch_size: int = 96
+    target_network_frequency: int = 320
+    buffer_size: int = 30_000
+    learning_starts: int = 3000
+    end_e: float = 0.003
+    epsilon_drop: float = 1e-4
+    eval_freq: int = 250_000
+    eval_episodes: int = 2
     final_episodes: int = 30
-    threads: int = DEFAULT_CORE_COUNT
-    bf16: bool = True
 
     game: str = define_setting("Pong", "an Atari game, by its name in ALE or in the paper")
     all_actions: bool = define_setting(False, "all 18 joystick actions, instead of the game's minimal set")
-    frame_size: int = define_setting(84, "the width and height of a frame", 36, 210)
-    frame_stack: int = define_setting(4, "frames per state", 1, 8)
-    small_network: bool = define_setting(False, "three small convolutions, and streams of an eighth of --stream-width")
+    frame_size: int = define_setting(42, "the width and height of a frame", 36, 210)
+    frame_stack: int = define_setting(2, "frames per state", 1, 8)
+    small_network: bool = define_setting(True, "one-dimensional convolutions, and an eighth of --stream-width")
     agent: str = define_setting("", "shorthand for one of the paper's agents", choices=("", *AGENTS))
     stream_width: int = define_setting(512, "hidden units in each of the dueling network's streams", 1, 4096)
     shared_bias: bool = define_setting(False, "with --no-dueling, all actions share one output bias")
     optimizer: str = define_setting(
-        "adam", "Adam, Muon, or DQN's centered RMSProp", choices=("adam", "muon", "rmsprop")
+        "muon", "Adam, Muon, or DQN's centered RMSProp", choices=("adam", "muon", "rmsprop")
     )
     foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
-    dark_gain: float = define_setting(1.0, "with --foreground, the factor on pixels darker than the background", 0, 1)
+    frame_differences: bool = define_setting(True, "with --foreground, subtract each older frame from the next one")
+    dark_gain: float = define_setting(0.1, "with --foreground, the factor on pixels darker than the background", 0, 1)
     hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
-    layer_norm: bool = define_setting(True, "LayerNorm in each stream, which prevents dead advantage units")
+    layer_norm: bool = define_setting(True, "LayerNorm after the first dense layer, which prevents dead units")
 
     def __post_init__(self) -> None:
         """Expand `agent` and then clear it, so that it cannot contradict the other settings."""
@@ -198,6 +155,9 @@ class Atari(Settings):
         effective_values = super().find_inactive_settings()
         if self.dueling:
             effective_values["shared_bias"] = EffectiveValue(False, "it needs --no-dueling")
+        if not self.foreground:
+            effective_values["frame_differences"] = EffectiveValue(False, "it needs --foreground")
+            effective_values["dark_gain"] = EffectiveValue(1.0, "it needs --foreground")
         if not (self.foreground and self.game in SCOREBOARD_ROWS):
             effective_values["hide_score"] = EffectiveValue(False, "it needs --foreground and --game Pong")
         return effective_values
@@ -220,16 +180,16 @@ class Atari(Settings):
         return NextStepAutoreset(EpisodicLife(envs)) if purpose == "train" else envs
 
     def make_trunk(self, shape: Sequence[int]) -> nn.Module:
-        """Return the paper's convolutions, or small ones and a dense layer."""
+        """Return the paper's convolutions, or axial ones and a dense layer."""
         masked_rows = math.ceil(SCOREBOARD_ROWS.get(self.game, 0) * self.frame_size / 84) if self.hide_score else 0
-        layers, channel_count = nn.Sequential(), shape[0]
+        layers = nn.Sequential()
         if self.foreground:
-            layers.append(Foreground(compute_background(self.game, self.game_options), masked_rows, self.dark_gain))
-        for width, kernel_size, stride in SMALL_CONVOLUTIONS if self.small_network else PAPER_CONVOLUTIONS:
-            layers.extend([nn.Conv2d(channel_count, width, kernel_size, stride), nn.ReLU(inplace=True)])
-            channel_count = width
-        feature_count = layers.append(nn.Flatten())(torch.zeros(1, *shape)).numel()
-        return layers.extend(make_dense_layers(feature_count, 128, self.layer_norm)[:3] if self.small_network else [])
+            background = compute_background(self.game, self.game_options)
+            layers.append(Foreground(background, masked_rows, self.dark_gain, self.frame_differences))
+        if not self.small_network:
+            return layers.extend(make_paper_convolutions(shape[0]))
+        feature_count = layers.append(AxialConvolutions(shape))(torch.zeros(1, *shape)).numel()
+        return layers.extend(make_dense_layers(feature_count, 128, self.layer_norm)[:3])
 
     def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
         width = math.ceil(self.stream_width / 8) if self.small_network else self.stream_width

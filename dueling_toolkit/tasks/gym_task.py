@@ -32,7 +32,7 @@ STATISTICS_STEPS = (200, 2000)  # the range of the random steps that measure the
 DISCRETE_VALUES: SettingValues = {"n_steps": 3, "epsilon_drop": 5e-6, "priority": 0.0, "random_steps": 0}
 IMAGE_SETTINGS = ["total_steps", "gamma", "n_steps", "learning_rate", "anneal_fraction", "huber_delta", "max_grad_norm"]
 IMAGE_SETTINGS += ["batch_size", "train_frequency", "target_network_frequency", "epsilon_drop", "end_e", "num_envs"]
-IMAGE_SETTINGS += ["optimizer", "learning_starts", "random_steps"]
+IMAGE_SETTINGS += ["optimizer", "learning_starts", "random_steps", "buffer_size"]
 IMAGE_VALUES: SettingValues = {name: getattr(Atari, name) for name in IMAGE_SETTINGS} | {"reward_scale": 1.0}
 TEXTBOOK: SettingValues = {  # one-step DQN with uniform replay
     "n_steps": 1,

@@ -115,14 +115,13 @@ def measure_conv(context: Context) -> Iterator[CsvRow]:
         yield row | {f"score at {CONV_CHECK_SECONDS} seconds": early_score}
 
 
-def measure_game(context: Context, game: str) -> Iterator[CsvRow]:
+def measure_game(context: Context, flags: Sequence[str]) -> Iterator[CsvRow]:
     for seed in range(context.seed_count):
         directory = context.make_directory()
-        flags = ["--game", game, "--preset", "small", "--seed", seed, "--run-dir", directory]
-        measurement = run_monitored([*TRAINER, *flags], directory)
+        measurement = run_monitored([*TRAINER, *flags, "--seed", seed, "--run-dir", directory], directory)
         score = json.loads((directory / "score.json").read_bytes())["mean"]
-        row = {"game": game, "seed": seed, "score over 30 games": round(score, 1)}
-        yield row | {"seconds to exit": round(measurement.seconds), "steps/s": compute_training_rate(directory)}
+        row = {"seed": seed, "score over 30 games": round(score, 1), "seconds to exit": round(measurement.seconds)}
+        yield row | {"steps/s": compute_training_rate(directory)}
 
 
 def measure_killed_run(context: Context) -> Iterator[CsvRow]:

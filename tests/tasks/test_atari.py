@@ -19,7 +19,7 @@ from tests.helpers import format_flags, run_python
 
 pytest.importorskip("ale_py")
 SHAPE = (4, 84, 84)
-SHAPES = {"paper": SHAPE, "fast": SHAPE, "small": (3, 42, 42)}
+SHAPES = {"paper": SHAPE, "fast": (2, 42, 42)}
 
 
 def make_network(preset, **overrides):
@@ -54,7 +54,7 @@ def test_paper_preset_million_transitions_fit_in_8_gb():
 
 @pytest.mark.parametrize(
     ("preset", "agent", "expected_count"),
-    [("fast", "single-clip", 1), ("fast", "duel-clip", 2), ("small", "", 1), ("paper", "", 0)],
+    [("fast", "single-clip", 1), ("fast", "duel-clip", 1), ("paper", "", 0)],
 )
 def test_layer_norm_is_absent_from_paper_preset(preset, agent, expected_count):
     modules = make_network(preset, agent=agent).modules()
@@ -63,10 +63,10 @@ def test_layer_norm_is_absent_from_paper_preset(preset, agent, expected_count):
 
 @pytest.mark.parametrize(
     ("preset", "game", "is_masked"),
-    [("fast", "Pong", True), ("small", "Pong", True), ("paper", "Pong", False), ("fast", "MsPacman", False)],
+    [("fast", "Pong", True), ("paper", "Pong", False), ("fast", "MsPacman", False)],
 )
 def test_scoreboard_is_masked_only_in_pong_with_foreground(preset, game, is_masked):
-    states, row_count = torch.zeros(3, 1, *SHAPES[preset]), 5 if preset == "small" else 9
+    states, row_count = torch.zeros(3, 1, *SHAPES[preset]), 5 if preset == "fast" else 9
     states[1, ..., :row_count, :] = 1
     states[2, ..., row_count, :] = 1
     blank_q, scoreboard_q, playfield_q = map(make_network(preset, game=game), states)
@@ -119,7 +119,7 @@ def test_recorded_agent_matches_the_network(make_settings, expected):
     settings = make_settings()
     assert settings.to_dict()["agent"] == expected
     assert Atari.from_dict(settings.to_dict()) == settings
-    assert hasattr(settings.make_network(SHAPE, 6), "value_stream") == expected.startswith("duel")
+    assert hasattr(settings.make_network(SHAPES["fast"], 6), "value_stream") == expected.startswith("duel")
 
 
 def test_agent_flag_overrides_config(run_cli, tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_checkpoint_never_imports_env_module(tmp_path, monkeypatch, open_checkpo
 
 
 @pytest.mark.parametrize(
-    ("env_id", "expected"), [("CartPole-v1", (5, 256)), ("Blackjack-v1", (3, 256)), ("Rgb-v0", (5, 64))]
+    ("env_id", "expected"), [("CartPole-v1", (5, 256)), ("Blackjack-v1", (3, 256)), ("Rgb-v0", (8, 96))]
 )
 def test_defaults_follow_the_kind_of_observation(env_id, expected):
     settings = GymTask.create(env_id=env_id)
