@@ -22,6 +22,11 @@ from experiments.common import ROOT, group_rows, make_parser, read_rows, save_pl
 PAPER_AGENTS = ("dqn", "double_dqn", "duel", "prioritized", "prioritized_duel")
 
 
+def get_improvement_scale(baseline: float, paper_row: CsvRow) -> float:
+    """Return equation 10's percent per point. The max keeps a gain small where both agents are far below the human."""
+    return 100 / (max(paper_row["human"], baseline) - paper_row["random"])
+
+
 class GameScore(NamedTuple):
     agent: str
     score: float
@@ -39,9 +44,8 @@ class GameScore(NamedTuple):
 
     @property
     def improvement(self) -> float:
-        """Equation 10, in percent. The max keeps a small gain small where both agents are far below the human."""
         baseline = self.paper_row["double_dqn"]
-        return 100 * (self.score - baseline) / (max(self.paper_row["human"], baseline) - self.paper_row["random"])
+        return (self.score - baseline) * get_improvement_scale(baseline, self.paper_row)
 
 
 def read_paper_table() -> dict[str, CsvRow]:

@@ -1,6 +1,16 @@
 """Policy evaluation in the corridor of Wang et al. (2016, section 4.1): one stream against two, with 5 to 20 actions.
 
 Both networks run at a shared learning rate, and each at a learning rate that is tuned on other seeds.
+The policy is epsilon-greedy on Q* with epsilon 0.001, and its exact Q comes from a linear solve. The single-stream
+network has two hidden layers of 50 units, and the dueling one splits the second into two streams of 25. The error is
+the sum of squares over all states and actions. The paper does not specify the following, so they are our choices:
+
+rewards        1 at the top right, 0.2 below the start, and gamma 0.99; these match the paper's initial errors
+input          one-hot states, with PyTorch's default initialization
+sampling       batches of 32; uniform states; half of the actions from the policy, and half uniform
+optimizer      plain SGD on half the mean squared TD error
+learning rate  shared: 0.4; tuned: the fastest of 0.2, 0.4, 0.8, 1.6 and 3.2 for the slowest of 3 other seeds
+convergence    the error is checked every 10 iterations, and must stay at or under 10 for 20 checks
 """
 
 import argparse

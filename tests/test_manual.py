@@ -19,9 +19,12 @@ import dueling_carracing
 from dueling_toolkit.common.csv_files import read_csv
 from dueling_toolkit.tasks.gym_task import GymTask
 from dueling_toolkit.tasks.racing import Racing
+from experiments import speed
+from tests.documented_tables import find_mismatched_rows
 from tests.helpers import ROOT, SMOKE_TEST_OVERRIDES, flatten_weights, format_flags, run_python
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+STORED_PARTS = {path.stem.removeprefix("speed_") for path in ROOT.glob("docs/data/speed_*.csv")}
 SHORT_FIELDS = [(name, int, value) for name, value in SMOKE_TEST_OVERRIDES.items()]
 
 
@@ -157,15 +160,12 @@ def test_page_links_resolve(page):
     assert broken_links == []
 
 
-def test_results_tables_match_stored_data(run_cli, tmp_path):
-    from experiments import speed
-
-    status, stdout, _ = run_cli("--redraw", ROOT / "docs" / "data", "--out", tmp_path, main=speed.main)
-    table_lines = [line for line in stdout.splitlines() if line.startswith("|")]
-    manual = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("part", sorted(STORED_PARTS - {"viewer"}))  # the viewer's figures are in a sentence
+def test_results_tables_match_stored_data(run_cli, tmp_path, part):
+    status, stdout, _ = run_cli(part, "--redraw", ROOT / "docs" / "data", "--out", tmp_path, main=speed.main)
     assert status == 0
-    assert len(table_lines) > 20
-    assert [line for line in table_lines if line not in manual] == []
+    table_lines = [line for line in stdout.splitlines() if line.startswith("|")]
+    assert find_mismatched_rows(f"experiments.speed {part}", table_lines) == []
 
 
 def test_course_page_edits_give_the_scripts_pipeline():

@@ -27,7 +27,10 @@ get_track_map = functools.lru_cache(64)(sprites.render_track_map)  # 1 MB each
 
 
 class FrameRenderer:
-    """Gray (84, 84) frames, as the course's pipeline makes from Gymnasium's window."""
+    """Gray (84, 84) frames, as the course's pipeline makes from Gymnasium's window.
+
+    The view is one affine warp of a gray map of the track. Each gauge is drawn once per length, and then cached.
+    """
 
     shape = (84, 84)
 

@@ -31,14 +31,6 @@ def run_redraw(run_cli, data_directory, tmp_path):
 
 
 @pytest.fixture
-def documented_tables():
-    """The tables of docs/experiments.md and docs/results.md, each as a list of lines."""
-    pages = [(ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("experiments.md", "results.md")]
-    paragraphs = "\n".join(pages).split("\n\n")
-    return [paragraph.splitlines() for paragraph in paragraphs if paragraph.startswith("|")]
-
-
-@pytest.fixture
 def short_textbook_preset(monkeypatch):
     short_values = {"eval_episodes": 1, "frame_skip": 16, "num_envs": 64, "learning_starts": 64, "training_tracks": 1}
     for name, value in short_values.items():

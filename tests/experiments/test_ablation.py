@@ -5,6 +5,7 @@ from dueling_toolkit.evaluation.rollouts import Episode
 from dueling_toolkit.tasks.racing import Racing
 from dueling_toolkit.training.run import Run
 from experiments import ablation, common
+from tests.documented_tables import find_mismatched_rows
 from tests.helpers import SMOKE_TEST_OVERRIDES, TwoStepSettings
 
 
@@ -44,5 +45,5 @@ def test_command_short_run_writes_the_columns_of_the_stored_data(run_cli, data_d
     assert list(row) == list(common.read_rows(data_directory / "ablation.csv", ())[0])
 
 
-def test_redraw_stored_data_prints_the_documented_table(run_redraw, documented_tables):
-    assert run_redraw(ablation) in documented_tables
+def test_redraw_stored_data_prints_the_documented_table(run_redraw):
+    assert find_mismatched_rows(ablation.__name__, run_redraw(ablation)) == []

@@ -3,6 +3,7 @@
 import pytest
 
 from experiments import action_bias, actions, advantage, common, compare, loss
+from tests.documented_tables import find_mismatched_rows
 
 EXPERIMENTS = [compare, actions, action_bias, advantage, loss]
 
@@ -12,12 +13,8 @@ def get_name(experiment):
 
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS, ids=get_name)
-def test_redraw_stored_data_prints_documented_tables_and_writes_figure(
-    experiment, run_redraw, documented_tables, tmp_path
-):
-    table_lines = run_redraw(experiment)
-    assert len(table_lines) > 2
-    assert "\n".join(table_lines) in "\n".join(line for table in documented_tables for line in table)
+def test_redraw_stored_data_prints_documented_table_and_writes_figure(experiment, run_redraw, tmp_path):
+    assert find_mismatched_rows(experiment.__name__, run_redraw(experiment)) == []
     assert (tmp_path / f"{get_name(experiment)}.png").exists()
 
 

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from experiments import common, corridor
+from tests.documented_tables import find_mismatched_rows
 
 
-def test_redraw_stored_data_prints_documented_table_and_writes_figure(run_redraw, documented_tables, tmp_path):
-    assert run_redraw(corridor) in documented_tables
+def test_redraw_stored_data_prints_documented_table_and_writes_figure(run_redraw, tmp_path):
+    assert find_mismatched_rows(corridor.__name__, run_redraw(corridor)) == []
     assert (tmp_path / "corridor.png").exists()
 
 

@@ -1,5 +1,6 @@
 from dueling_toolkit.tasks.racing import Racing
 from experiments import hidden_bias, study
+from tests.documented_tables import find_mismatched_rows
 
 
 def find_differences(settings, base):
@@ -25,5 +26,5 @@ def test_redraw_compares_each_change_with_dqn(run_redraw, write_biases):
     assert differences == ["-3.0"] * len(hidden_bias.OVERRIDES_BY_LABEL)
 
 
-def test_redraw_stored_data_prints_the_documented_table(run_redraw, documented_tables):
-    assert run_redraw(hidden_bias) in documented_tables
+def test_redraw_stored_data_prints_the_documented_table(run_redraw):
+    assert find_mismatched_rows(hidden_bias.__name__, run_redraw(hidden_bias)) == []
