@@ -15,11 +15,11 @@ from dueling_toolkit.training.study import train_and_score
 from experiments import common, study
 from experiments.atari_scores import get_improvement_scale, read_paper_table
 
-GAMES = ("Pong", "Breakout", "KungFuMaster")  # they learned on seed 101, and Freeway and Boxing did not
+GAMES = ("Pong", "Breakout", "KungFuMaster")  # chosen on seed 101, where Freeway and Boxing did not improve
 AGENTS = ("single-clip", "duel-clip")
-LABELS = {f"{game} {agent}": (game, agent) for game in GAMES for agent in AGENTS}
+PAIRS_BY_LABEL = {f"{game} {agent}": (game, agent) for game in GAMES for agent in AGENTS}
 SEED_COUNT = 4
-TOTAL_STEPS = 112_000
+TOTAL_STEPS = 96_000
 SCORING_EPISODES = 10
 
 type Scores = dict[str, np.ndarray]  # of one game: each agent's score on each seed
@@ -27,8 +27,8 @@ type Scores = dict[str, np.ndarray]  # of one game: each agent's score on each s
 
 def read_scores(path: Path) -> dict[str, Scores]:
     scores: dict[str, Scores] = {game: {} for game in GAMES}
-    for label, rows in study.read_variants(path, LABELS, ("seed", "score")).items():
-        game, agent = LABELS[label]
+    for label, rows in study.read_variants(path, PAIRS_BY_LABEL, ("seed", "score")).items():
+        game, agent = PAIRS_BY_LABEL[label]
         scores[game][agent] = np.array([row["score"] for row in rows])
     return scores
 
@@ -56,11 +56,13 @@ def report_results(data_directory: Path, output_directory: Path) -> None:
 def run_experiment(arguments: argparse.Namespace) -> None:
     if not arguments.redraw:
         shared: Any = {"all_actions": True, "total_steps": arguments.steps, "final_episodes": SCORING_EPISODES}
-        variants = {label: Atari.create(game=game, agent=agent, **shared) for label, (game, agent) in LABELS.items()}
+        variants = {
+            label: Atari.create(game=game, agent=agent, **shared) for label, (game, agent) in PAIRS_BY_LABEL.items()
+        }
         results = study.run_study(variants, range(arguments.seeds), arguments, train_and_score)
         rows = [
             {"variant": label, "seed": seed, "score": score}
-            for label in LABELS
+            for label in PAIRS_BY_LABEL
             for seed, score in results.read_scores(label).items()
         ]
         common.write_rows(arguments.out / "atari_compare.csv", rows)

@@ -23,7 +23,7 @@ PAPER_AGENTS = ("dqn", "double_dqn", "duel", "prioritized", "prioritized_duel")
 
 
 def get_improvement_scale(baseline: float, paper_row: CsvRow) -> float:
-    """Return equation 10's percent per point. The max keeps a gain small where both agents are far below the human."""
+    """Return 100 / equation 10's denominator. Its max keeps a gain small if both agents are far below the human."""
     return 100 / (max(paper_row["human"], baseline) - paper_row["random"])
 
 

@@ -89,7 +89,7 @@ class Atari(Settings):
     scoring_episodes = 30
     presets = {"fast": {}, "paper": PAPER_PRESET}
 
-    total_steps: int = 240_000
+    total_steps: int = 272_000
     gamma: float = 0.98
     n_steps: int = 8
     anneal_fraction: float = 0.6
@@ -98,11 +98,11 @@ class Atari(Settings):
     rescale_gradient: bool = True
     batch_size: int = 96
     target_network_frequency: int = 320
-    buffer_size: int = 30_000
+    buffer_size: int = 25_000
     learning_starts: int = 3000
     end_e: float = 0.003
     epsilon_drop: float = 1e-4
-    eval_freq: int = 250_000
+    eval_freq: int = 300_000
     eval_episodes: int = 2
     final_episodes: int = 30
 
@@ -119,7 +119,7 @@ class Atari(Settings):
     )
     foreground: bool = define_setting(True, "subtract the game's static background from the network's input")
     frame_differences: bool = define_setting(True, "with --foreground, subtract each older frame from the next one")
-    dark_gain: float = define_setting(0.1, "with --foreground, the factor on pixels darker than the background", 0, 1)
+    dark_gain: float = define_setting(0.0, "with --foreground, the factor on pixels darker than the background", 0, 1)
     hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
     layer_norm: bool = define_setting(True, "LayerNorm after the first dense layer, which prevents dead units")
 
@@ -155,6 +155,8 @@ class Atari(Settings):
         effective_values = super().find_inactive_settings()
         if self.dueling:
             effective_values["shared_bias"] = EffectiveValue(False, "it needs --no-dueling")
+        if self.frame_stack == 1:
+            effective_values["frame_differences"] = EffectiveValue(False, "it needs --frame-stack 2 or more")
         if not self.foreground:
             effective_values["frame_differences"] = EffectiveValue(False, "it needs --foreground")
             effective_values["dark_gain"] = EffectiveValue(1.0, "it needs --foreground")
@@ -189,7 +191,7 @@ class Atari(Settings):
         if not self.small_network:
             return layers.extend(make_paper_convolutions(shape[0]))
         feature_count = layers.append(AxialConvolutions(shape))(torch.zeros(1, *shape)).numel()
-        return layers.extend(make_dense_layers(feature_count, 128, self.layer_norm)[:3])
+        return layers.extend(make_dense_layers(feature_count, 128, self.layer_norm)[:3])  # Linear, LayerNorm and ReLU
 
     def make_network(self, shape: tuple[int, ...], actions: int, **options: Any) -> nn.Module:
         width = math.ceil(self.stream_width / 8) if self.small_network else self.stream_width

@@ -14,7 +14,10 @@ FOREGROUND_GAIN = 8
 
 
 class Foreground(nn.Module):
-    """Subtract the static background, which would otherwise dominate a two-pixel ball."""
+    """Subtract the static background, which would otherwise dominate a two-pixel ball.
+
+    With `has_differences`, the channels are the differences of consecutive frames, then the newest one's foreground.
+    """
 
     backdrop: Tensor  # the name of the background in checkpoints
 
@@ -42,7 +45,7 @@ def make_paper_convolutions(channel_count: int) -> list[nn.Module]:
 
 
 class LinearConv1d(nn.Linear):
-    """Conv1d for inputs (B, length, channels), as one matrix product, which is faster on a CPU."""
+    """Conv1d as one matrix product, which is faster on a CPU: (B, length, *channels) to (B, windows, width)."""
 
     def __init__(self, channel_count: int, width: int, kernel_size: int, stride: int) -> None:
         super().__init__(channel_count * kernel_size, width)
@@ -54,7 +57,7 @@ class LinearConv1d(nn.Linear):
 
 
 class AxialConvolutions(nn.Module):
-    """Convolve square frames along their rows, and separately along their columns.
+    """Convolve square frames vertically in one branch, and horizontally in the other.
 
     In each branch, the other axis is summed into BAND_COUNT bands, which become channels. One kernel therefore spans
     the screen, and sees a distant ball's offset from a paddle.

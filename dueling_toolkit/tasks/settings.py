@@ -101,7 +101,7 @@ class Settings:
     num_envs: int = define_setting(32, "environments stepped as one batch", 1, MAX_ENVS)
     log_every: int = define_setting(10_000, "steps between rows of metrics.csv", 1)
     eval_freq: int = define_setting(
-        0, "steps between validations, which select best.pt; 0 is ten per run, and three early ones"
+        0, "steps between validations, which select best.pt; 0 is ten per run, and up to three early ones"
     )
     eval_episodes: int = define_setting(40, "episodes per validation", 1, 10_000)
     final_episodes: int = define_setting(20, "scoring episodes at the end of the run", 1, 10_000)
@@ -177,6 +177,8 @@ class Settings:
         if not self.dueling:
             effective_values["advantage"] = EffectiveValue("mean", "--no-dueling has no advantage stream")
             effective_values["rescale_gradient"] = EffectiveValue(False, "--no-dueling has only one stream")
+        if self.init_from:
+            effective_values["random_steps"] = EffectiveValue(0, "--init-from starts from a trained policy")
         if self.bf16 and not self.uses_bf16():
             effective_values["bf16"] = EffectiveValue(False, "this device has no native bfloat16")
         return effective_values

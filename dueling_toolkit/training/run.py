@@ -33,7 +33,7 @@ from dueling_toolkit.tasks.settings import Settings
 from dueling_toolkit.training import session
 from dueling_toolkit.training.averaging import WeightAverage
 from dueling_toolkit.training.checkpointing import CheckpointWriter
-from dueling_toolkit.training.exploration import MAX_RANDOM_FRACTION, store_random_steps
+from dueling_toolkit.training.exploration import MAX_RANDOM_FRACTION, iterate_random_steps
 from dueling_toolkit.training.fine_tuning import load_initial_weights
 from dueling_toolkit.training.metrics import MetricsLog, format_metrics
 from dueling_toolkit.training.resuming import ResumeState, get_limits, load_resume_state
@@ -170,7 +170,7 @@ class Run(Progress):
     def take_random_steps(self, envs: gym.vector.VectorEnv) -> None:
         """Take `random_steps` steps without updates, unless the policy is already trained."""
         step_limit = 0 if self.updates or self.settings.init_from else self.settings.random_steps
-        infos = store_random_steps(self.agent, envs, get_training_seed(self.settings.seed, self.step))
+        infos = iterate_random_steps(self.agent, envs, get_training_seed(self.settings.seed, self.step))
         while self.step < step_limit and self.get_progress() < MAX_RANDOM_FRACTION and not self.is_stopped:
             self.record_step(next(infos))
 

@@ -38,7 +38,7 @@ def play_until_game_over(envs):
 
 @pytest.fixture(params=["train", "validate"])
 def breakout_envs(request):
-    with contextlib.closing(Atari(frame_stack=4, game="Breakout").make_envs(request.param, 2)) as envs:
+    with contextlib.closing(Atari(game="Breakout", frame_stack=4).make_envs(request.param, 2)) as envs:
         yield envs
 
 
@@ -73,7 +73,7 @@ def test_make_game_without_noop_action_raises():
 
 @requires_ale
 def test_scoring_env_first_states_are_padded_with_reset_frame():
-    with Atari(frame_stack=4, game="Breakout").make_env("score") as env:
+    with Atari(game="Breakout", frame_stack=4).make_env("score") as env:
         assert_padded_with_reset_frame([env.reset(seed=0)[0], *(env.step(FIRE)[0] for _ in range(3))])
 
 
@@ -102,7 +102,7 @@ def test_vector_env_autoreset_pads_with_reset_frame(breakout_envs):
 
 @requires_ale
 def test_vector_env_masked_reset_keeps_other_states():
-    with contextlib.closing(Atari(frame_stack=4, game="Breakout").make_envs("validate", 2)) as envs:
+    with contextlib.closing(Atari(game="Breakout", frame_stack=4).make_envs("validate", 2)) as envs:
         envs.reset(seed=0)
         expected = envs.step(np.array([FIRE, FIRE]))[0][1].copy()
         states, _ = envs.reset(options={"reset_mask": np.array([True, False])})

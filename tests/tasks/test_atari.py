@@ -9,6 +9,7 @@ from dueling_carracing import train
 from dueling_toolkit.agents.replay import estimate_buffer_bytes
 from dueling_toolkit.cli.arguments import make_parser
 from dueling_toolkit.cli.train import make_settings
+from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.evaluation.policy import load_policy
 from dueling_toolkit.evaluation.scoring import evaluate
 from dueling_toolkit.tasks.atari import Atari
@@ -174,3 +175,9 @@ def test_game_flag_with_seeds_runs_a_study_of_atari(run_cli, monkeypatch):
     monkeypatch.setattr("dueling_toolkit.training.study.run_sweep", lambda _, variants, *__: runs.update(variants))
     run_cli("--game", "breakout", "--seeds", 3, 4)
     assert [(run.settings.game, run.settings.seed) for run in runs.values()] == [("Breakout", 3), ("Breakout", 4)]
+
+
+@pytest.mark.parametrize("overrides", [{"frame_stack": 1}, {"foreground": False}])
+def test_inactive_frame_differences_are_rejected(overrides):
+    with pytest.raises(UsageError, match="--frame-differences would have no effect"):
+        Atari.create(frame_differences=True, **overrides)

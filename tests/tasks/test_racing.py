@@ -213,15 +213,15 @@ def test_training_tracks_limits_distinct_tracks(training_tracks, expected):
     assert len(np.unique(states, axis=0)) == expected
 
 
-def test_validation_envs_have_no_training_aids():
+def test_validation_envs_have_no_shaping_or_augmentation():
     def record_steps(**values):
         envs = make_settings(**values).make_envs("validate", 2)
         envs.reset(seed=0)
         return [envs.step(np.full(2, action))[:4] for action in OFF_ROAD_ACTIONS]
 
-    aids = {"mirror": True, "brightness_jitter": 9, "random_starts": 1, "training_tracks": 1, "reward_scale": 0.1}
-    aids |= {"smooth_progress": True, "stall_steps": 1, "spin_ends": True, **PENALTIES}
-    np.testing.assert_equal(record_steps(**aids), record_steps())
+    options = {"mirror": True, "brightness_jitter": 9, "random_starts": 1, "training_tracks": 1, "reward_scale": 0.1}
+    options |= {"smooth_progress": True, "stall_steps": 1, "spin_ends": True, **PENALTIES}
+    np.testing.assert_equal(record_steps(**options), record_steps())
 
 
 @cover_settings("pool_input", "hidden_size")

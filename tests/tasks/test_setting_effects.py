@@ -257,3 +257,9 @@ def test_random_steps_precede_the_agents_actions_and_updates(tmp_path, monkeypat
     assert counts[0] == expected
     assert (run.step, run.agent.buffer.count) == (1600, 1600)
     assert run.updates == (1600 - max(expected, 20)) // 20
+
+
+def test_explicit_random_steps_with_init_from_are_rejected(tmp_path):
+    train_briefly(tmp_path)
+    with pytest.raises(UsageError, match="--random-steps 40 would have no effect"):
+        TwoStepSettings.create(init_from=tmp_path, random_steps=40)

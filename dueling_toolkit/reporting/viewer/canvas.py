@@ -37,10 +37,10 @@ class Canvas:
         pygame.font.init()
         self.surface = surface
         self.unit = min(surface.get_width() / REFERENCE_SIZE[0], surface.get_height() / REFERENCE_SIZE[1])
-        self.get_font = functools.cache(lambda size: pygame.font.Font(FONT_PATH, max(self.scale(size), 4)))
+        self.get_font = functools.cache(lambda size: pygame.font.Font(FONT_PATH, max(self.convert_to_pixels(size), 4)))
         self.render_text = functools.lru_cache(512)(self.render_uncached_text)
 
-    def scale(self, units: float) -> int:
+    def convert_to_pixels(self, units: float) -> int:
         """Convert units to at least one pixel."""
         return max(round(units * self.unit), 1)
 
@@ -67,8 +67,8 @@ class Canvas:
 
     def draw_panel(self, rect: Rect, title: str) -> Rect:
         """Return the area below the title."""
-        pygame.draw.rect(self.surface, PANEL, rect, border_radius=self.scale(8))
-        inner = rect.inflate(-self.scale(24), -self.scale(14))
+        pygame.draw.rect(self.surface, PANEL, rect, border_radius=self.convert_to_pixels(8))
+        inner = rect.inflate(-self.convert_to_pixels(24), -self.convert_to_pixels(14))
         self.draw_text(title, max_width=inner.width, topleft=inner.topleft)
         return self.shrink_rect(inner, top=32)
 
@@ -80,7 +80,7 @@ class Canvas:
 
     def draw_line(self, points: Sequence[tuple[float, float]], color: Color, width: float = 1) -> None:
         if len(points) > 1:
-            pygame.draw.lines(self.surface, color, False, points, self.scale(width))
+            pygame.draw.lines(self.surface, color, False, points, self.convert_to_pixels(width))
 
     def draw_image(self, pixels: np.ndarray, rect: Rect, is_smooth: bool) -> Rect:
         """Center RGB `pixels` in `rect`, as large as their aspect ratio allows. Return the image's rectangle."""

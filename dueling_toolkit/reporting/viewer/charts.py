@@ -83,11 +83,14 @@ def draw_advantages(
         x = plot.centerx + fraction * plot.width // 2
         canvas.draw_line([(x, plot.top), (x, plot.bottom)], GRID)
         label = f"{fraction * limit:+g}".replace("-", "−") if fraction else "0"
-        canvas.draw_text(label, MUTED, SMALL_FONT_SIZE, midtop=(x, plot.bottom + canvas.scale(3)))
+        canvas.draw_text(label, MUTED, SMALL_FONT_SIZE, midtop=(x, plot.bottom + canvas.convert_to_pixels(3)))
     for action, advantage in enumerate(advantages):
         y = plot.top + (action + 0.5) * row_height
         color = PINK if action == human_action else ORANGE if action == greedy_action else BLUE
-        length, thickness = advantage / limit * plot.width / 2, max(min(0.7 * row_height, canvas.scale(40)), 1)
+        length, thickness = (
+            advantage / limit * plot.width / 2,
+            max(min(0.7 * row_height, canvas.convert_to_pixels(40)), 1),
+        )
         canvas.surface.fill(color, (plot.centerx + min(length, 0), y - thickness / 2, abs(length) + 1, thickness))
         if has_all_labels or action == named_action:
             text_color = TEXT if color == BLUE else color
@@ -104,8 +107,8 @@ def draw_axes(canvas: Canvas, area: Rect, step_range: tuple[float, float], value
     plot = canvas.shrink_rect(area, left=label_width / canvas.unit + 8, top=10, right=4, bottom=26)
     for label, y in zip(labels, np.interp(ticks, value_range, (plot.bottom, plot.top)).tolist(), strict=True):
         canvas.draw_line([(plot.left, y), (plot.right, y)], GRID)
-        canvas.draw_text(label, MUTED, SMALL_FONT_SIZE, midright=(plot.left - canvas.scale(8), y))
-    top = plot.bottom + canvas.scale(5)
+        canvas.draw_text(label, MUTED, SMALL_FONT_SIZE, midright=(plot.left - canvas.convert_to_pixels(8), y))
+    top = plot.bottom + canvas.convert_to_pixels(5)
     canvas.draw_text(f"{step_range[0]:.0f}", MUTED, SMALL_FONT_SIZE, topleft=(plot.left, top))
     canvas.draw_text("step", MUTED, SMALL_FONT_SIZE, midtop=(plot.centerx, top))
     canvas.draw_text(f"{step_range[1]:.0f}", MUTED, SMALL_FONT_SIZE, topright=(plot.right, top))
@@ -141,7 +144,9 @@ def draw_curves(
     ]
     for (name, values, color), fraction in zip(lines, (0, 0.3, 0.58), strict=True):
         text = f"{name} {format_number(values[step - int(curves.steps[0])])}"
-        canvas.draw_text(text, color, topleft=(area.left + fraction * area.width, area.top - canvas.scale(3)))
+        canvas.draw_text(
+            text, color, topleft=(area.left + fraction * area.width, area.top - canvas.convert_to_pixels(3))
+        )
     step_range = compute_step_range(curves.steps)
     plot = draw_axes(canvas, canvas.shrink_rect(area, top=26), step_range, value_range)
 
@@ -154,4 +159,4 @@ def draw_curves(
         points = np.column_stack([x, convert_values(values)])[np.isfinite(values)]
         canvas.draw_line(points.tolist(), color, 3)
     cursor_x = x[step - int(curves.steps[0])]
-    pygame.draw.line(canvas.surface, TEXT, (cursor_x, plot.top), (cursor_x, plot.bottom), canvas.scale(2))
+    pygame.draw.line(canvas.surface, TEXT, (cursor_x, plot.top), (cursor_x, plot.bottom), canvas.convert_to_pixels(2))

@@ -31,22 +31,22 @@ MAX_INPUT_FRAMES = 4
 
 def draw_map(canvas: Canvas, scene_rect: Rect, track: np.ndarray, position: complex) -> None:
     """Draw in the scene's top right corner."""
-    size, margin = 0.36 * scene_rect.height, canvas.scale(6)
+    size, margin = 0.36 * scene_rect.height, canvas.convert_to_pixels(6)
     rect = Rect(scene_rect.right - size - margin, scene_rect.top + margin, size, size)
-    pygame.draw.rect(canvas.surface, PANEL, rect, border_radius=canvas.scale(8))
+    pygame.draw.rect(canvas.surface, PANEL, rect, border_radius=canvas.convert_to_pixels(8))
     center = complex(track.real.min() + track.real.max(), track.imag.min() + track.imag.max()) / 2
     zoom = 0.84 * size / max(np.ptp(track.real), np.ptp(track.imag))
     points = (np.append(track, [track[0], position]) - center).conj() * zoom + complex(*rect.center)
     *path, car = np.column_stack([points.real, points.imag]).clip(rect.topleft, rect.bottomright).tolist()
     canvas.draw_line(path, MUTED, 3)
-    pygame.draw.circle(canvas.surface, TEXT, car, canvas.scale(8))
-    pygame.draw.circle(canvas.surface, CAR_COLOR, car, canvas.scale(6))
+    pygame.draw.circle(canvas.surface, TEXT, car, canvas.convert_to_pixels(8))
+    pygame.draw.circle(canvas.surface, CAR_COLOR, car, canvas.convert_to_pixels(6))
 
 
 def draw_vector(canvas: Canvas, area: Rect, vector: np.ndarray) -> None:
     """Draw a bar per entry, with its value if there is room."""
     row_height, limit = area.height / len(vector), max(float(abs(vector).max()), 1)
-    has_labels = row_height >= canvas.scale(SMALL_FONT_SIZE)
+    has_labels = row_height >= canvas.convert_to_pixels(SMALL_FONT_SIZE)
     plot = canvas.shrink_rect(area, right=88 if has_labels else 0)
     for index, value in enumerate(vector.tolist()):
         y, length = plot.top + (index + 0.5) * row_height, value / limit * plot.width / 2
@@ -66,7 +66,7 @@ def draw_inputs(canvas: Canvas, rect: Rect, inputs: np.ndarray) -> None:
     if frames.dtype != np.uint8:
         frames = np.interp(frames, (frames.min(), frames.max()), (0, 255)).astype(np.uint8)
     row_count = 2 if len(frames) > 1 and area.width < 2 * area.height else 1
-    gap, column_weights = canvas.scale(4), [1] * math.ceil(len(frames) / row_count)
+    gap, column_weights = canvas.convert_to_pixels(4), [1] * math.ceil(len(frames) / row_count)
     rows = split_rect(area, [1] * row_count, gap, is_vertical=True)
     cells = [cell for row in rows for cell in split_rect(row, column_weights, gap)]
     for frame, cell in zip(frames, cells, strict=False):
@@ -87,7 +87,7 @@ def draw_header(canvas: Canvas, rect: Rect, playback: Playback, recording: Recor
     if len(playback.recordings) > 1:
         canvas.draw_text(label, color, LARGE_FONT_SIZE, rect.width, bottomleft=rect.topleft)
     else:
-        max_width = 2 * (position_rect.left - rect.centerx) - canvas.scale(160)
+        max_width = 2 * (position_rect.left - rect.centerx) - canvas.convert_to_pixels(160)
         canvas.draw_text(label, color, LARGE_FONT_SIZE, max_width, center=rect.center)
 
 
@@ -106,10 +106,10 @@ def layout_panels(rect: Rect, gap: int, is_wide: bool) -> tuple[Rect, Rect, Rect
 def draw_recording(canvas: Canvas, rect: Rect, playback: Playback, recording: Recording) -> None:
     snapshot, is_alone = playback.get_snapshot(recording), len(playback.recordings) == 1
     rect = canvas.shrink_rect(rect, top=0 if is_alone else 34)
-    draw_header(canvas, Rect(rect.topleft, (rect.width, canvas.scale(38))), playback, recording)
+    draw_header(canvas, Rect(rect.topleft, (rect.width, canvas.convert_to_pixels(38))), playback, recording)
     scene = body = canvas.shrink_rect(rect, top=44)
     if prediction := snapshot.prediction:
-        scene, inputs, advantages, curves = layout_panels(body, canvas.scale(8), is_wide=is_alone)
+        scene, inputs, advantages, curves = layout_panels(body, canvas.convert_to_pixels(8), is_wide=is_alone)
         draw_inputs(canvas, inputs, snapshot.inputs)
         limit = charts.compute_advantage_limit(recording.curves, snapshot.step)
         human_action = playback.get_human_action(recording)
@@ -124,7 +124,7 @@ def draw_recording(canvas: Canvas, rect: Rect, playback: Playback, recording: Re
 
 
 def draw_key_help(canvas: Canvas, rect: Rect, entries: Sequence[tuple[str, str]]) -> None:
-    font, padding = canvas.get_font(SMALL_FONT_SIZE), canvas.scale(7)
+    font, padding = canvas.get_font(SMALL_FONT_SIZE), canvas.convert_to_pixels(7)
     widths = [font.size(key + effect)[0] + 4 * padding for key, effect in entries]
     for (key, effect), cell in zip(entries, split_rect(rect, widths, padding), strict=True):
         keycap = Rect(cell.topleft, (font.size(key)[0] + 2 * padding, cell.height))
@@ -137,9 +137,9 @@ def draw_screen(canvas: Canvas, playback: Playback, has_key_help: bool) -> None:
     canvas.surface.fill(BACKGROUND)
     rect = canvas.shrink_rect(canvas.surface.get_rect(), 12, 8, 12, 10)
     if has_key_help:
-        height = canvas.scale(28)
+        height = canvas.convert_to_pixels(28)
         draw_key_help(canvas, Rect(rect.left, rect.bottom - height, rect.width, height), playback.get_key_help())
         rect = canvas.shrink_rect(rect, bottom=36)
-    columns = split_rect(rect, [1] * len(playback.recordings), canvas.scale(24))
+    columns = split_rect(rect, [1] * len(playback.recordings), canvas.convert_to_pixels(24))
     for recording, column in zip(playback.recordings, columns, strict=True):
         draw_recording(canvas, column, playback, recording)
