@@ -121,7 +121,7 @@ class Atari(Settings):
     frame_differences: bool = define_setting(True, "with --foreground, subtract each older frame from the next one")
     dark_gain: float = define_setting(0.0, "with --foreground, the factor on pixels darker than the background", 0, 1)
     hide_score: bool = define_setting(True, "with --foreground, mask Pong's scoreboard")
-    layer_norm: bool = define_setting(True, "LayerNorm after the first dense layer, which prevents dead units")
+    layer_norm: bool = define_setting(True, "LayerNorm after each dense layer, which prevents dead advantage units")
 
     def __post_init__(self) -> None:
         """Expand `agent` and then clear it, so that it cannot contradict the other settings."""
@@ -197,7 +197,7 @@ class Atari(Settings):
         width = math.ceil(self.stream_width / 8) if self.small_network else self.stream_width
         network: Any = super().make_network(shape, actions, trunk=self.make_trunk, hidden=width, **options)
         streams: list[Any] = get_streams(network)
-        for stream in streams if self.layer_norm and not self.small_network else ():
+        for stream in streams if self.layer_norm else ():
             stream[0] = nn.Sequential(stream[0], nn.LayerNorm(stream[0].out_features))
         if self.shared_bias and not self.dueling:
             network.q_stream[2] = SharedBias(2 * width, actions)

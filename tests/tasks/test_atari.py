@@ -55,7 +55,7 @@ def test_paper_preset_million_transitions_fit_in_8_gb():
 
 @pytest.mark.parametrize(
     ("preset", "agent", "expected_count"),
-    [("fast", "single-clip", 1), ("fast", "duel-clip", 1), ("paper", "", 0)],
+    [("fast", "single-clip", 2), ("fast", "duel-clip", 3), ("paper", "", 0)],
 )
 def test_layer_norm_is_absent_from_paper_preset(preset, agent, expected_count):
     modules = make_network(preset, agent=agent).modules()
