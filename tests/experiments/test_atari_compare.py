@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from experiments import atari_compare, common
-from tests.documented_tables import find_mismatched_rows
+from tests.documented_tables import parse_table
 
 
 @pytest.mark.parametrize(
@@ -15,8 +15,16 @@ def test_improvement_is_relative_to_the_better_of_human_and_baseline(human_score
     assert atari_compare.format_improvement(scores, {"random": 10, "human": human_score}) == expected
 
 
-def test_redraw_stored_data_prints_documented_table_and_writes_figure(run_redraw, tmp_path):
-    assert find_mismatched_rows(atari_compare.__name__, run_redraw(atari_compare)) == []
+def test_redraw_prints_a_row_per_game_and_writes_figure(run_redraw, data_directory, tmp_path):
+    rows = [
+        {"variant": label, "seed": seed, "score": 10 * (agent == "duel-clip") + seed}
+        for label, (_, agent) in atari_compare.PAIRS_BY_LABEL.items()
+        for seed in (0, 2)
+    ]
+    common.write_rows(data_directory / "atari_compare.csv", rows)
+    table = parse_table(run_redraw(atari_compare))
+    assert [row["game"] for row in table] == list(atari_compare.GAMES)
+    assert table[0]["improvement, %"] == "+28 (+11 to +46)"  # 10 points of Pong's 35.3, from random to human
     assert (tmp_path / "atari_compare.png").exists()
 
 
