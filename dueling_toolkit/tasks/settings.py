@@ -92,7 +92,9 @@ class Settings:
     buffer_size: int = define_setting(400_000, "transitions in the replay memory", 1)
     priority: float = define_setting(0.6, "prioritised replay's exponent alpha; 0 is uniform replay", 0, 1)
     learning_starts: int = define_setting(2000, "transitions collected before the first update", 1)
-    random_steps: int = define_setting(0, "first steps with held random actions and no updates; at most 1/16 of a run")
+    random_steps: int = define_setting(
+        0, "first steps with held random actions; they end early when two rewards differ, or at 1/16 of a run"
+    )
     start_e: float = define_setting(1.0, "initial epsilon, the probability of a random action", 0, 1)
     end_e: float = define_setting(0.01, "minimum epsilon", 0, 1)
     epsilon_decay: float = define_setting(1.0, "epsilon's factor per step", 0, 1, alternative=("epsilon_drop", 1.0))

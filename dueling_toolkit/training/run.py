@@ -168,11 +168,13 @@ class Run(Progress):
             self.finalize_training()
 
     def take_random_steps(self, envs: gym.vector.VectorEnv) -> None:
-        """Take `random_steps` steps without updates, unless the policy is already trained."""
+        """Take up to `random_steps` steps without updates, unless the policy is already trained."""
         step_limit = 0 if self.updates or self.settings.init_from else self.settings.random_steps
         infos = iterate_random_steps(self.agent, envs, get_training_seed(self.settings.seed, self.step))
         while self.step < step_limit and self.get_progress() < MAX_RANDOM_FRACTION and not self.is_stopped:
-            self.record_step(next(infos))
+            if (info := next(infos, None)) is None:
+                return
+            self.record_step(info)
 
     @contextlib.contextmanager
     def save_on_error(self) -> Iterator[None]:

@@ -233,6 +233,7 @@ def test_gym_task_stores_scaled_rewards_of_time_limited_episodes(tmp_path):
         "learning_starts": 4,
         "train_frequency": 4,
         "eval_freq": 9,
+        "random_steps": 0,
     }
     run = train_run(GymTask(env_id="MountainCar-v0", max_episode_steps=3, reward_scale=0.5, **schedule), tmp_path)
     assert run.agent.buffer.R1[:9].tolist() == [-0.5] * 9
@@ -253,7 +254,9 @@ def test_gym_task_network_follows_hidden_size_and_layer_norm(layer_norm):
 def test_random_steps_precede_the_agents_actions_and_updates(tmp_path, monkeypatch, random_steps, expected):
     counts = record_calls(monkeypatch, Agent, "take_action", lambda agent, _: agent.buffer.count)
     schedule = {"total_steps": 1600, "num_envs": 20, "learning_starts": 20, "train_frequency": 20}
-    run = train_briefly(tmp_path, random_steps=random_steps, **schedule)
+    run = train_run(
+        GymTask(random_steps=random_steps, n_steps=1, eval_freq=1600, eval_episodes=1, **schedule), tmp_path
+    )
     assert counts[0] == expected
     assert (run.step, run.agent.buffer.count) == (1600, 1600)
     assert run.updates == (1600 - max(expected, 20)) // 20
