@@ -14,14 +14,9 @@ EVALUATION_EPSILON = 0.001  # as in the paper. It also ends the infinite loops o
 
 
 class GameOptions(NamedTuple):
-    """The defaults are the paper's."""
-
-    frame_size: int = 84
-    frame_stack: int = 4
-    all_actions: bool = False
-
-
-PAPER_OPTIONS = GameOptions()
+    frame_size: int
+    frame_stack: int
+    all_actions: bool
 
 
 def normalize_game_name(name: str) -> str:
@@ -42,7 +37,7 @@ def find_game(name: str) -> str:
     return games[key]
 
 
-def make_game(game: str, options: GameOptions = PAPER_OPTIONS) -> gym.Env:
+def make_game(game: str, options: GameOptions) -> gym.Env:
     """Return whole games of at most 30 minutes, with up to 30 initial no-ops and no sticky actions."""
     rules: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
     rules["full_action_space"] = options.all_actions

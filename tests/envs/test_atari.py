@@ -7,7 +7,7 @@ import pytest
 
 from dueling_toolkit.common.errors import UsageError
 from dueling_toolkit.envs import atari as atari_envs
-from dueling_toolkit.envs.atari import find_game, make_game
+from dueling_toolkit.envs.atari import find_game
 from dueling_toolkit.tasks.atari import Atari
 from experiments.atari_scores import read_paper_table
 
@@ -66,9 +66,9 @@ def test_find_game_unknown_name_raises():
 
 
 @requires_ale
-def test_make_game_without_noop_action_raises():
+def test_make_env_without_noop_action_raises():
     with pytest.raises(UsageError, match="no no-op"):
-        make_game("Backgammon")
+        Atari(game="Backgammon").make_env("score")
 
 
 @requires_ale
