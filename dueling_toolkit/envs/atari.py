@@ -41,9 +41,11 @@ def make_game(game: str, options: GameOptions) -> gym.Env:
     """Return whole games of at most 30 minutes, with up to 30 initial no-ops and no sticky actions."""
     rules: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0, "max_num_frames_per_episode": 108_000}
     rules["full_action_space"] = options.all_actions
-    env = gym.make(f"ALE/{find_game(game)}-v5", obs_type="grayscale", render_mode="rgb_array", **rules)
+    env = gym.make(f"ALE/{find_game(game)}-v5", obs_type="ram", render_mode="rgb_array", **rules)
     if env.get_wrapper_attr("get_action_meanings")()[0] != "NOOP":
         raise UsageError(f"{game} has no no-op action, which the paper's random starts need")
+    # AtariPreprocessing reads the screen from ALE. It discards each frame's observation, and uses only this shape.
+    env.observation_space = gym.spaces.Box(0, 255, env.get_wrapper_attr("ale").getScreenDims(), np.uint8)
     env = gym.wrappers.AtariPreprocessing(env, noop_max=30, screen_size=options.frame_size)
     return gym.wrappers.FrameStackObservation(env, options.frame_stack)
 

@@ -2,6 +2,7 @@ import contextlib
 import importlib.util
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -162,3 +163,14 @@ def test_all_actions_apply_in_training_and_scoring():
     settings = Atari(game="Pong", all_actions=True)
     with contextlib.closing(settings.make_envs("train", 1)) as envs, settings.make_env("score") as env:
         assert envs.single_action_space.n == env.action_space.n == 18
+
+
+@requires_ale
+@pytest.mark.parametrize("game", ["Pong", "AirRaid"])  # their screens have different heights
+def test_scoring_env_frames_equal_those_of_gymnasiums_pipeline(game):
+    env = Atari(game=game, frame_stack=1).make_env("score")
+    reference_env = gym.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0)
+    with env, gym.wrappers.AtariPreprocessing(reference_env, screen_size=42) as reference_env:
+        np.testing.assert_array_equal(env.reset(seed=0)[0][0], reference_env.reset(seed=0)[0])
+        for action in [0, 1, 2, 3] * 10:
+            np.testing.assert_array_equal(env.step(action)[0][0], reference_env.step(action)[0])
