@@ -168,6 +168,12 @@ def test_results_tables_match_stored_data(run_cli, tmp_path, part):
     assert find_mismatched_rows(f"experiments.speed {part}", table_lines) == []
 
 
+def test_viewer_figures_match_stored_data():
+    multiples = [row["multiple of real time"] for row in read_csv(ROOT / "docs" / "data" / "speed_viewer.csv")]
+    expected = f"{min(multiples):g} to {max(multiples):g} times faster than real time"
+    assert expected in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+
+
 def test_course_page_edits_give_the_scripts_pipeline():
     [diff] = read_blocks("course.md", "diff")
     namespace = {"gym": gym, "gym_wrap": gym.wrappers, "SkipFrame": dueling_carracing.SkipFrame}
