@@ -89,7 +89,7 @@ class Atari(Settings):
     scoring_episodes = 30
     presets = {"fast": {}, "paper": PAPER_PRESET}
 
-    total_steps: int = 272_000
+    total_steps: int = 320_000
     gamma: float = 0.98
     n_steps: int = 8
     anneal_fraction: float = 0.6
@@ -102,7 +102,7 @@ class Atari(Settings):
     learning_starts: int = 3000
     end_e: float = 0.003
     epsilon_drop: float = 1e-4
-    eval_freq: int = 300_000
+    eval_freq: int = 320_000
     eval_episodes: int = 2
     final_episodes: int = 30
 
