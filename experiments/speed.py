@@ -15,7 +15,7 @@ record       the default command from start to exit on each seed, beside the bas
 fine         the score with --actions fine, on each seed
 no-bf16      the same with --no-bf16
 conv         --preset conv from start to exit on each seed, and its score after four minutes
-pong         --game Pong from start to exit on each seed; also breakout, and breakout-long with more steps
+pong         --game Pong from start to exit on each seed; also breakout, and breakout-long with four times the steps
 killed       the score of the default command when it is killed twice and resumed
 peers        score against wall-clock time, beside Stable-Baselines3
 control      scores on ten other tasks
@@ -39,6 +39,8 @@ from experiments.benchmarks import checking, control, curves, simulation, tools,
 from experiments.benchmarks.harness import Context
 from experiments.common import make_parser, read_rows, write_rows
 
+LONG_BREAKOUT_FLAGS = ["--game", "Breakout", "--total-steps", "1.28e6", "--n-steps", "3"]
+LONG_BREAKOUT_FLAGS += ["--learning-rate", "2.5e-4", "--buffer-size", "100000"]
 PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
     "simulator": simulation.measure_simulators,
     "agreement": simulation.measure_agreement,
@@ -54,7 +56,7 @@ PARTS: dict[str, Callable[[Context], Iterator[CsvRow]]] = {
     "conv": training.measure_conv,
     "pong": functools.partial(training.measure_game, flags=["--game", "Pong"]),
     "breakout": functools.partial(training.measure_game, flags=["--game", "Breakout"]),
-    "breakout-long": functools.partial(training.measure_game, flags=["--game", "Breakout", "--total-steps", "1e6"]),
+    "breakout-long": functools.partial(training.measure_game, flags=LONG_BREAKOUT_FLAGS),
     "killed": training.measure_killed_run,
     "peers": curves.measure_curves,
     "control": control.measure_scores,
