@@ -19,7 +19,7 @@ GAMES = ("Pong", "Breakout", "KungFuMaster")  # chosen on seed 101, where Freewa
 AGENTS = ("single-clip", "duel-clip")
 PAIRS_BY_LABEL = {f"{game} {agent}": (game, agent) for game in GAMES for agent in AGENTS}
 SEED_COUNT = 4
-TOTAL_STEPS = 96_000
+TOTAL_STEPS = 80_000
 SCORING_EPISODES = 10
 
 type Scores = dict[str, np.ndarray]  # of one game: each agent's score on each seed
