@@ -49,6 +49,7 @@ def report_results(data_directory: Path, output_directory: Path) -> None:
         rows.append((game, *means, format_improvement(scores, paper_table[normalize_game_name(game)])))
         plot_intervals(axes, scores)
         axes.set(title=game, xlabel="score: seeds, mean and 95% interval")
+        axes.locator_params("x", nbins=5)
     print_table(("game", *AGENTS, "improvement, %"), rows)
     common.save_plot(figure, output_directory / "atari_compare.png")
 

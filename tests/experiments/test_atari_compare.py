@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from experiments import atari_compare, common
-from tests.documented_tables import parse_table
+from tests.documented_tables import find_mismatched_rows, parse_table
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,10 @@ def test_redraw_prints_a_row_per_game_and_writes_figure(run_redraw, data_directo
     assert [row["game"] for row in table] == list(atari_compare.GAMES)
     assert table[0]["improvement, %"] == "+28 (+11 to +46)"  # 10 points of Pong's 35.3, from random to human
     assert (tmp_path / "atari_compare.png").exists()
+
+
+def test_redraw_stored_data_prints_the_documented_table(run_redraw):
+    assert find_mismatched_rows(atari_compare.__name__, run_redraw(atari_compare)) == []
 
 
 @pytest.mark.slow
