@@ -15,7 +15,7 @@ record       the default command from start to exit on each seed, beside the bas
 fine         the score with --actions fine, on each seed
 no-bf16      the same with --no-bf16
 conv         --preset conv from start to exit on each seed, and its score after four minutes
-pong         --game Pong from start to exit on each seed; also breakout, and breakout-long with four times the steps
+pong         --game Pong from start to exit on each seed; also breakout, and breakout-long with its own settings
 killed       the score of the default command when it is killed twice and resumed
 peers        score against wall-clock time, beside Stable-Baselines3
 control      scores on ten other tasks
