@@ -23,7 +23,7 @@ def get_centerline(base_env: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.lru_cache(1024)
 def generate_track(seed: int) -> Track:
-    """Return the track of CarRacing's `reset(seed=seed)`. A stub world spares the cost of its Box2D bodies."""
+    """Return the track of CarRacing's `reset(seed=seed)`. A stub world avoids the cost of its Box2D bodies."""
     base_env: Any = CarRacing()
     base_env.np_random, _ = seeding.np_random(seed)
     base_env.world = SimpleNamespace(CreateStaticBody=lambda **_: SimpleNamespace(fixtures=[SimpleNamespace()]))
